@@ -1,0 +1,22 @@
+"""The ``dfdl`` command."""
+
+import typer
+
+from lightning_dfdl.cli import recipes
+from lightning_dfdl.reporting.terminal import mistakes_as_messages
+
+app = typer.Typer(
+    help="Domain rules and certified robustness for PyTorch Lightning.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(recipes.run)
+app.command()(recipes.recipes)
+
+
+def main() -> None:
+    """Run the command line."""
+    with mistakes_as_messages():
+        app()

@@ -1,0 +1,1 @@
+"""Example code that the recipes stand on. It may change between releases."""

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs in several processes
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.ranks import TwoRanks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("DFDL_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("no real data: set DFDL_DATA to the folder that docs/benchmarks.md describes")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    pool = TwoRanks()
+    yield pool
+    pool.close()
