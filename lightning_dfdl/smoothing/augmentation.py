@@ -1,0 +1,78 @@
+"""Training under the noise that certification will add."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_dfdl._namespaces import Callback
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.smoothing.settings import checked_sigma, whole_number
+
+
+class GaussianNoiseCallback(Callback):
+    """Add fresh noise ``sigma * N(0, I)`` to the inputs of every training batch of any LightningModule.
+
+    Args:
+        sigma: The standard deviation, in the units of the batch. Normalise inside the model, as ``certify`` needs.
+        inputs: The index or key of the inputs in a batch, or a function that returns that tensor of the batch.
+        validation: Add noise to validation batches too, the same in every epoch.
+        seed: By default torch's own, as ``seed_everything`` sets it. Each rank and step draws its own noise.
+    """
+
+    def __init__(
+        self,
+        sigma: float,
+        *,
+        inputs: int | str | Callable[[Any], Tensor] = 0,
+        validation: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        self.sigma, self.inputs, self.validation = checked_sigma(sigma), inputs, validation
+        self.seed = None if seed is None else whole_number("seed", seed, least=0)
+        self._swapped: tuple[Tensor, Tensor] | None = None
+
+    def _select(self, batch: Any) -> Tensor:
+        try:
+            x = self.inputs(batch) if callable(self.inputs) else batch if torch.is_tensor(batch) else batch[self.inputs]
+        except (LookupError, TypeError) as error:
+            raise SetupError(
+                f"inputs={self.inputs!r} finds nothing in a batch of type {type(batch).__name__}. "
+                "Give GaussianNoiseCallback the index or key of the inputs."
+            ) from error
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            raise SetupError(
+                f"inputs={self.inputs!r} picks {getattr(x, 'dtype', type(x).__name__)} from the batch. "
+                "Gaussian noise needs a floating-point tensor."
+            )
+        return x
+
+    def _add_noise(self, batch: Any, *key: int) -> None:
+        self._restore()
+        x = self._select(batch)
+        sequence = np.random.SeedSequence(torch.initial_seed() if self.seed is None else self.seed, spawn_key=key)
+        generator = torch.Generator(x.device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
+        noise = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+        # A callback cannot replace the batch, and adding in place would pile noise up in a data set that hands out
+        # views. So the tensor points at other memory for one step.
+        self._swapped = (x, x.data)
+        x.data = noise.normal_(0.0, self.sigma, generator=generator).add_(x.data).to(x.dtype)
+
+    def _restore(self, *_: Any, **__: Any) -> None:
+        if self._swapped is not None:
+            x, clean = self._swapped
+            x.data = clean
+            self._swapped = None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._add_noise(batch, 0, trainer.global_rank, trainer.current_epoch, batch_idx)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.validation:
+            self._add_noise(batch, 1, trainer.global_rank, dataloader_idx, batch_idx)
+
+    on_train_batch_end = on_validation_batch_end = on_exception = _restore
