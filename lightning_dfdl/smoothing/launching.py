@@ -38,9 +38,11 @@ def launched_processes() -> dict[str, int] | None:
 
 def plain_trainer(**options: Any) -> L.Trainer:
     """Return a Trainer that prints and writes nothing."""
-    banners = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    level = banners.level
-    banners.setLevel(logging.WARNING)
+    # Both packages print through the logger of whichever was imported last.
+    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in ("lightning.pytorch", "pytorch_lightning")]
+    levels = {logger: logger.level for logger in loggers}
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
     try:
         several = options.get("num_nodes", 1) > 1 and "strategy" not in options
         return L.Trainer(
@@ -51,7 +53,8 @@ def plain_trainer(**options: Any) -> L.Trainer:
             **({**options, "strategy": "ddp"} if several else options),
         )
     finally:
-        banners.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def default_trainer(model: nn.Module) -> L.Trainer:
