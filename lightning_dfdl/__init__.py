@@ -7,23 +7,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_dfdl.errors import DFDLError as DFDLError
-    from lightning_dfdl.errors import DFDLWarning as DFDLWarning
+    from lightning_dfdl.card import CARDReasoner, ClauseSet
+    from lightning_dfdl.errors import DFDLError, DFDLWarning
+    from lightning_dfdl.rules import AnyOf, Never, Rule, RuleSet, Unchanged
+    from lightning_dfdl.smoothing import Certificates, SmoothedClassifier, certify
+    from lightning_dfdl.training import DomainFaithfulCallback, RuleAdherence, RuleAugmentDataModule
 
 __version__ = "0.1.0"
+__all__ = [
+    "AnyOf",
+    "CARDReasoner",
+    "Certificates",
+    "ClauseSet",
+    "DFDLError",
+    "DFDLWarning",
+    "DomainFaithfulCallback",
+    "Never",
+    "Rule",
+    "RuleAdherence",
+    "RuleAugmentDataModule",
+    "RuleSet",
+    "SmoothedClassifier",
+    "Unchanged",
+    "certify",
+]
 
 _EXPORTS = {
+    "card": ["CARDReasoner", "ClauseSet"],
     "errors": ["DFDLError", "DFDLWarning"],
+    "rules": ["AnyOf", "Never", "Rule", "RuleSet", "Unchanged"],
+    "smoothing": ["Certificates", "SmoothedClassifier", "certify"],
+    "training": ["DomainFaithfulCallback", "RuleAdherence", "RuleAugmentDataModule"],
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *__all__})

@@ -7,8 +7,16 @@ Type checkers see the ``lightning.pytorch`` classes alone.
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import lightning.pytorch
-import pytorch_lightning
+from lightning_utilities.core import rank_zero
+
+# Both packages send their messages through one logger, which the last to be imported sets. Importing the one that the
+# user does not use must not undo their logging settings.
+_users_logger = rank_zero.log
+import pytorch_lightning  # noqa: E402, I001
+import lightning.pytorch  # noqa: E402
+
+if _users_logger.name != rank_zero.__name__:
+    rank_zero.log = _users_logger
 
 if TYPE_CHECKING:
     Callback = lightning.pytorch.Callback
@@ -24,6 +32,12 @@ else:
 
 MODULES = (lightning.pytorch.LightningModule, pytorch_lightning.LightningModule)
 DATA_MODULES = (lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule)
+OwnsLoaders = (
+    lightning.pytorch.LightningDataModule
+    | pytorch_lightning.LightningDataModule
+    | lightning.pytorch.LightningModule
+    | pytorch_lightning.LightningModule
+)
 
 
 def namespace_of(trainer_or_module: object) -> ModuleType:

@@ -20,6 +20,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)  # a seed_everything of another test
     monkeypatch.chdir(tmp_path)
 
 

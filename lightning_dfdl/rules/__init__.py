@@ -1,0 +1,27 @@
+"""What an expert writes: matchers, rules and counterfactual generators. Nothing here imports torch or Lightning."""
+
+from lightning_dfdl.rules.consequences import AnyOf, Never, Unchanged
+from lightning_dfdl.rules.generators import DrawFrom, InsertWord, Perturb, SetField, SwapWithin
+from lightning_dfdl.rules.matchers import Between, Contains, Equals, Matcher, OneOf, Prefix, Regex
+from lightning_dfdl.rules.rule import Rule
+from lightning_dfdl.rules.ruleset import RuleSet
+
+__all__ = [
+    "AnyOf",
+    "Between",
+    "Contains",
+    "DrawFrom",
+    "Equals",
+    "InsertWord",
+    "Matcher",
+    "Never",
+    "OneOf",
+    "Perturb",
+    "Prefix",
+    "Regex",
+    "Rule",
+    "RuleSet",
+    "SetField",
+    "SwapWithin",
+    "Unchanged",
+]

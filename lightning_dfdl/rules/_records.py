@@ -1,0 +1,89 @@
+"""Reading and rewriting one field of a record: a mapping, a sequence, an array, a pandas row or an object."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_dfdl.errors import RuleError, suggest
+
+Field = str | int | None
+_SCALARS = (str, int, float, bytes, type(None))
+
+
+def _by_attribute(record: Any, field: Field) -> bool:
+    return isinstance(field, str) and not hasattr(record, "keys") and hasattr(record, field)
+
+
+def read_field(record: Any, field: Field) -> Any:
+    """Return a field by key, index or attribute. ``None`` means the record itself."""
+    if field is None:
+        return record
+    try:
+        if type(record) is not dict and _by_attribute(record, field):
+            return getattr(record, str(field))
+        return record[field]
+    except (LookupError, TypeError, ValueError):
+        remedy = suggest(field, record.keys()) if hasattr(record, "keys") else "Leave the field out, or correct it."
+        raise RuleError(f"This {type(record).__name__} has no field {field!r}. {remedy}") from None
+
+
+def with_field(record: Any, field: Field, value: Any) -> Any:
+    """Return a copy of the record with one field replaced."""
+    if field is None:
+        return value
+    read_field(record, field)
+    if _by_attribute(record, field):
+        if hasattr(record, "_replace"):
+            return record._replace(**{str(field): value})
+        edited = copy.copy(record)
+        setter = object.__setattr__ if dataclasses.is_dataclass(record) else setattr
+        setter(edited, str(field), value)
+        return edited
+    if isinstance(record, tuple):
+        values = list(record)
+        values[int(field)] = value
+        return rebuilt(record, values)
+    edited = record.clone() if hasattr(record, "clone") else copy.copy(record)
+    edited[field] = value
+    return edited
+
+
+def rebuilt(original: Any, values: list[Any]) -> Any:
+    """Return ``values`` in a container of the same kind as ``original``."""
+    if hasattr(original, "_make"):
+        return original._make(values)
+    if hasattr(original, "new_tensor"):
+        return original.new_tensor(values)
+    return np.array(values) if isinstance(original, np.ndarray) else type(original)(values)
+
+
+def copied(record: Any) -> Any:
+    """Copy a record deeply. ``copy.deepcopy`` would copy the whole data set behind a tensor's row."""
+    if isinstance(record, _SCALARS):
+        return record
+    if hasattr(record, "clone"):
+        return record.clone()
+    if isinstance(record, np.ndarray) and record.dtype != object:
+        return record.copy()
+    if type(record) is dict:
+        return {key: copied(value) for key, value in record.items()}
+    if isinstance(record, list | tuple):
+        return rebuilt(record, [copied(value) for value in record])
+    return copy.deepcopy(record)
+
+
+def items(value: Any) -> Sequence[Any]:
+    """Return the plain values that a field holds: one, or those of its list. ``None`` and NaN are no value."""
+    if type(value) is str:
+        return (value,)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        raise RuleError(f"The record has several fields, so the matcher needs one. {suggest('', value)}")
+    if isinstance(value, list | tuple | set | frozenset):
+        return [item for member in value for item in items(member)]
+    missing = value is None or type(value).__name__ == "NAType" or value != value
+    return () if missing else (value,)

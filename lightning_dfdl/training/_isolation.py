@@ -1,0 +1,100 @@
+"""Running the user's code one more time without a trace: random streams, buffers, attributes, logs and metrics."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_dfdl.training._internals import own_buffers
+
+
+def ignore(*args: Any, **kwargs: Any) -> None:
+    """Stand in for a method that must have no effect."""
+
+
+def _no_score(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.zeros(())
+
+
+@contextmanager
+def own_randomness(device: torch.device | None = None) -> Iterator[None]:
+    """Put the global random states of Python, NumPy, torch and the device back after the block."""
+    backend: Any = getattr(torch, device.type) if device is not None and device.type != "cpu" else None
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    on_device = backend.get_rng_state(device) if backend else None
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        # NumPy reads the 624 words one by one, which is far quicker from a list.
+        state: Any = numpy
+        if "key" in state["state"]:
+            state["state"]["key"] = state["state"]["key"].tolist()
+        np.random.set_state(state)
+        torch.set_rng_state(cpu)
+        if backend:
+            backend.set_rng_state(on_device, device)
+
+
+class SpareBuffers:
+    """Clones that stand in for a model's buffers. Copying values back instead would break the backward pass."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._spares = [
+            (table, name, buffer.clone())
+            for table in map(own_buffers, modules)
+            for name, buffer in table.items()
+            if buffer is not None
+        ]
+        self._originals: list[tuple[Any, str, Tensor]] = []
+
+    def put_in(self, *_: object) -> None:
+        """Swap the clones in."""
+        if not self._originals:
+            self._originals = [(table, name, table[name]) for table, name, _ in self._spares]
+            for table, name, spare in self._spares:
+                table[name] = spare
+
+    def take_out(self, *_: object) -> None:
+        """Give the model its own buffers back."""
+        for table, name, original in self._originals:
+            table[name] = original
+        self._originals = []
+
+    def cover_backward(self, total: Tensor, users_loss: Tensor) -> None:
+        """Keep the clones in while the added terms are differentiated.
+
+        Activation checkpointing runs layers again in the backward pass, which would feed counterfactuals to BatchNorm's
+        statistics. Autograd takes the newest nodes first, so all of ours run between these two hooks.
+        """
+        if self._spares and users_loss.grad_fn is not None:
+            total.register_hook(self.put_in)
+            users_loss.register_hook(self.take_out)
+
+
+@contextmanager
+def isolated(module: nn.Module, device: torch.device | None) -> Iterator[SpareBuffers]:
+    """Undo what the block does to the module's attributes and buffers, and mute its logs and metrics."""
+    modules = list(module.modules())
+    attributes = [(vars(part), vars(part).copy()) for part in modules]
+    buffers = SpareBuffers(modules)
+    try:
+        buffers.put_in()
+        vars(module).update(log=ignore, log_dict=ignore, print=ignore)
+        for part in modules:
+            if Metric in type(part).__mro__:  # isinstance is slow for abstract classes
+                vars(part).update(update=ignore, forward=_no_score)
+        with own_randomness(device):
+            yield buffers
+    finally:
+        buffers.take_out()
+        for current, saved in attributes:
+            current.update(saved)
+            if len(current) != len(saved):
+                for name in current.keys() - saved.keys():
+                    del current[name]

@@ -1,0 +1,127 @@
+"""Where a sample keeps its inputs and its target, and how a new record takes their place."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_dfdl.errors import RuleError, SetupError
+from lightning_dfdl.rules._counterfactuals import Counterfactual
+from lightning_dfdl.rules._records import read_field, with_field
+
+Getter = Callable[[Any], Any]
+Setter = Callable[[Any, Any], Any]
+Selector = int | str | Sequence[int | str] | Getter | tuple[Getter, Setter]
+
+
+def shallow(container: Any) -> Any:
+    """Copy a sample or a batch just enough that popping its keys does not reach the original."""
+    if type(container) is dict:
+        return {key: value if type(value) is list else shallow(value) for key, value in container.items()}
+    if type(container) in (list, tuple):
+        return type(container)(value if type(value) is list else shallow(value) for value in container)
+    return copy.copy(container) if hasattr(container, "keys") else container
+
+
+def like(old: Any, new: Any) -> Any:
+    """Give a new value the type of the one that it replaces, so that the user's collate function can stack both."""
+    if isinstance(old, torch.Tensor):
+        if isinstance(new, torch.Tensor):
+            return new if new.dtype == old.dtype else new.to(old.dtype)
+        return torch.tensor(np.asarray(new), dtype=old.dtype)
+    if isinstance(old, np.ndarray | np.generic) and old.dtype.kind in "biuf":
+        return np.asarray(new, dtype=old.dtype)[()]
+    return new
+
+
+class Picker:
+    """Reads and replaces one part of a sample. Several keys read as a dict, and several indices as a tuple."""
+
+    def __init__(self, argument: str, selector: Any) -> None:
+        self._argument = argument
+        several = isinstance(selector, list | tuple)
+        functions = list(selector) if several else [selector]
+        self._functions = functions if functions and all(map(callable, functions)) else None
+        self._keys = list(selector) if several else None
+        self._key = selector
+        if self._functions is None and not (functions and all(isinstance(key, int | str) for key in functions)):
+            raise SetupError(f"{argument} is {selector!r}. Give an index, a key, a list of keys, or (getter, setter).")
+
+    def get(self, sample: Any) -> Any:
+        """Return the part."""
+        if self._functions:
+            return self._functions[0](sample)
+        try:
+            if self._keys is None:
+                return read_field(sample, self._key)
+            values = [read_field(sample, key) for key in self._keys]
+        except RuleError as error:
+            raise SetupError(f"{self._argument}={self._key!r} does not fit the samples. {error}") from None
+        return dict(zip(self._keys, values, strict=True)) if isinstance(self._keys[0], str) else tuple(values)
+
+    def put(self, sample: Any, value: Any) -> Any:
+        """Return a copy of the sample with the part replaced."""
+        if self._functions:
+            if len(self._functions) < 2:
+                raise SetupError(
+                    f"Counterfactuals have to replace the {self._argument} of a sample, and {self._argument}= is only "
+                    "a getter. Pass (getter, setter), where setter(sample, value) returns the new sample."
+                )
+            edited = shallow(sample)
+            returned = self._functions[1](edited, value)
+            return edited if returned is None else returned
+        if self._keys is None:
+            return with_field(sample, self._key, like(read_field(sample, self._key), value))
+        for place, key in enumerate(self._keys):
+            by_key = hasattr(value, "keys")
+            if (key not in value) if by_key else len(value) != len(self._keys):
+                raise SetupError(f"A counterfactual's {self._argument} lack {key!r}. Return all of {self._keys}.")
+            sample = with_field(sample, key, like(read_field(sample, key), value[key if by_key else place]))
+        return sample
+
+
+class SampleFormat:
+    """The ``inputs``, ``target`` and ``encode`` arguments, with defaults taken from the first sample."""
+
+    def __init__(self, inputs: Selector | None, target: Selector | None, encode: Getter | None) -> None:
+        self._inputs = None if inputs is None else Picker("inputs", inputs)
+        self._target = None if target is None else Picker("target", target)
+        self._target_keys = list(target) if isinstance(target, list | tuple) else [target]
+        self.encode = encode
+
+    def _settle(self, sample: Any) -> tuple[Picker, Picker]:
+        if self._inputs is None or self._target is None:
+            if isinstance(sample, tuple | list) and len(sample) == 2:
+                self._inputs = self._inputs or Picker("inputs", 0)
+                self._target = self._target or Picker("target", 1)
+            elif isinstance(sample, Mapping) and all(key in sample for key in self._target_keys) and self._target:
+                self._inputs = Picker("inputs", [key for key in sample if key not in self._target_keys])
+            else:
+                holds = f"keys {list(sample.keys())}" if hasattr(sample, "keys") else "no (x, y) pair"
+                raise SetupError(
+                    f"Cannot tell a sample's inputs from its target: it is a {type(sample).__name__} with {holds}. "
+                    "Pass inputs= and target=, each an index, a key or a list of keys."
+                )
+        return self._inputs, self._target
+
+    def inputs(self, sample: Any) -> Any:
+        """Return the sample's model inputs."""
+        return self._settle(sample)[0].get(sample)
+
+    def target(self, sample: Any) -> Any:
+        """Return the sample's label. Several keys give one list."""
+        target = self._settle(sample)[1].get(sample)
+        return list(target.values()) if isinstance(target, dict) else target
+
+    def with_counterfactual(self, sample: Any, made: Counterfactual) -> Any:
+        """Return the sample with a counterfactual's inputs, and its own target."""
+        inputs = made.inputs
+        if inputs is None:
+            inputs = self.encode(made.record) if self.encode else made.record
+        return self._settle(sample)[0].put(sample, inputs)
+
+    def with_target(self, sample: Any, target: Any) -> Any:
+        """Return the sample with another label."""
+        return self._settle(sample)[1].put(sample, target)

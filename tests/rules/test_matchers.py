@@ -1,0 +1,100 @@
+import pickle
+import re
+from collections import namedtuple
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_dfdl import DFDLError, Rule, RuleSet
+from lightning_dfdl.rules import Between, Contains, Equals, OneOf, Prefix, Regex
+
+
+@pytest.mark.parametrize(
+    ("matcher", "yes", "no"),
+    [
+        (Contains("prize"), ["A PRIZE!", "prize-winning", ["x", "prize"]], ["surprize", "prizes", "", None]),
+        (Contains(["free gift", "c++"]), ["Free\n gift", "I use C++."], ["free gifts", "abc++"]),
+        (Contains("Straße"), ["STRASSE"], ["strasser"]),
+        (Contains("café"), ["cafe\u0301"], ["cafe"]),
+        (Regex(r"check.*out"), ["check it out"], ["Check it out", float("nan")]),
+        (Equals("250.00"), ["250.00", 250, np.float32(250)], ["250", "250.0"]),
+        (Equals("003.0"), ["003.0"], ["3.0"]),
+        (Equals(0.1), [0.1, torch.tensor(0.1)], [0.11]),
+        (Equals("true"), [True, "true"], [False]),
+        (OneOf(["NA", 7]), ["NA", "7", 7.0, {"a", "NA"}], [None, pd.NA, "na", []]),
+        (Prefix(["250", "E11"]), ["25000", ["4019", "E119"], 25001], ["1250", "e11"]),
+        (Between(18, 65), [18, 65, "40", torch.tensor(20.0), [1, 30]], [17.9, 66, "", "NA", None]),
+        (Between(0, 1, include_high=False), [0], [1]),
+        (Contains("a") & ~Contains("b"), ["a c"], ["a b", "c"]),
+        (Contains("a") | str.isupper, ["a", "B"], ["b"]),
+        (str.isupper & Contains("a"), ["A"], ["a"]),
+    ],
+)
+def test_matchers(matcher, yes, no):
+    rules = pickle.loads(pickle.dumps(RuleSet([Rule("r", matcher, "x")], ["x", "y"])))
+    for record, expected in [*((record, True) for record in yes), *((record, False) for record in no)]:
+        assert matcher(record) is expected, record
+        assert rules.match(record) == [expected], record
+
+
+@pytest.mark.parametrize(
+    "record", [{"age": 70}, pd.Series({"age": 70}), SimpleNamespace(age=70), namedtuple("Row", "age")(70)]
+)
+def test_fields_by_key_and_attribute(record):
+    assert Between(low=65, field="age")(record)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: Between(0, 1, "agee")({"age": 1}), "Did you mean 'age'"),
+        (lambda: Between(0, 1)("ten"), "Expected a number"),
+        (lambda: Between(2, 1), "lower bound first"),
+        (lambda: Contains([]), "empty"),
+        (lambda: Contains([" "]), "not blank"),
+        (lambda: Contains("a")({"text": "a"}), "several fields"),
+        (lambda: Prefix("250")(250.1), "Read codes as text"),
+        (lambda: Regex("("), "not valid"),
+        (lambda: Regex("((a{999}){999}){999}"), "smaller repeat counts"),
+        (lambda: Contains("a") and Contains("b"), "Combine matchers with &"),
+    ],
+)
+def test_mistakes(use, message):
+    with pytest.raises(DFDLError, match=message):
+        use()
+
+
+def test_a_regex_that_backtracks_without_end_names_its_rule():
+    with pytest.raises(DFDLError, match=r"rule 'slow'.*took over 1 s"):
+        RuleSet([Rule("slow", Regex("^(a|aa)+$"), "x")], ["x", "y"]).match("a" * 80 + "!")
+
+
+words = st.text("abAB", min_size=1, max_size=2)
+texts = st.text("abAB -.", max_size=8)
+leaves = st.one_of(
+    st.builds(kind, st.lists(value, min_size=1, max_size=2), st.sampled_from(["text", "codes"]))
+    for kind, value in ((Contains, texts.filter(str.strip)), (OneOf, words), (Prefix, words))
+)
+matchers = st.recursive(
+    leaves,
+    lambda m: st.builds(lambda a, b: a & b, m, m) | st.builds(lambda a, b: a | b, m, m) | m.map(lambda a: ~a),
+    max_leaves=3,
+)
+
+
+@given(st.lists(matchers, min_size=1, max_size=6), st.lists(st.tuples(texts, st.lists(words)), min_size=5, max_size=5))
+def test_the_index_finds_what_trying_every_rule_finds(whens, records):
+    rules = RuleSet([Rule(str(n), when, "x") for n, when in enumerate(whens)], ["x", "y"])
+    for text, codes in records:
+        record = {"text": text, "codes": codes}
+        assert rules.match(record) == [when(record) for when in whens]
+
+
+@given(words, texts)
+def test_contains_agrees_with_word_boundaries(word, text):
+    assert Contains(word)(text) == bool(re.search(rf"\b{word}\b", text, re.IGNORECASE))
