@@ -44,13 +44,13 @@ class ConfidenceModel:
     Make one with :meth:`from_accuracy` or :meth:`fit`.
 
     Attributes:
-        shapes: (predicates, 2, 2): the Beta's (a, b) when the predicate is false and when it is true. In a group,
-            ``a`` is that predicate's Dirichlet parameter.
+        betas: (predicates, 2, 2): the Beta's (a, b) when the predicate is false and when it is true.
+        dirichlets: For the columns of each group, a square matrix: row j is the Dirichlet when member j is true.
     """
 
     predicates: tuple[str, ...]
-    groups: tuple[tuple[int, ...], ...]
-    shapes: Floats
+    betas: Floats
+    dirichlets: Mapping[tuple[int, ...], Floats]
 
     @classmethod
     def from_accuracy(
@@ -73,16 +73,15 @@ class ConfidenceModel:
         values = np.array([float(stated[name]) for name in names])
         # Beta(a, 1) passes 1/2 with probability 1 - 2^-a.
         a, one = -np.log2(1 - values), np.ones(len(names))
-        shapes = np.stack([np.stack([one, a], axis=1), np.stack([a, one], axis=1)], axis=1)
-        for group in map(list, members):
-            shapes[group, :, 0] = _dirichlet_for(float(values[group].mean()), len(group))
-        return cls(names, members, shapes)
+        betas = np.stack([np.stack([one, a], axis=1), np.stack([a, one], axis=1)], axis=1)
+        dirichlets = {group: _dirichlet_for(float(values[list(group)].mean()), len(group)) for group in members}
+        return cls(names, betas, dirichlets)
 
     @classmethod
     def fit(
         cls, predicates: Iterable[str], confidences: Any, truth: Any, *, groups: Iterable[Iterable[str]] = ()
     ) -> "ConfidenceModel":
-        """Match the means and variances of the predictors' outputs on noisy validation data.
+        """Match the predictors' outputs on noisy validation data: means, variances, and each group's confusions.
 
         ``confidences`` and the 0/1 ``truth`` are (rows, predicates). Never use the rows that you will certify.
         """
@@ -96,40 +95,59 @@ class ConfidenceModel:
                 f"and has shape {tuple(known.shape)}."
             )
         values, true = s.numpy(), known.bool().numpy()
-        shapes = np.empty((len(names), 2, 2))
+        betas = np.empty((len(names), 2, 2))
         for column in range(len(names)):
             when_false, when_true = values[~true[:, column], column], values[true[:, column], column]
             # A truth value that the rows never show mirrors the other.
-            shapes[column, 0] = _beta_by_moments(when_false if len(when_false) > 1 else 1 - when_true)
-            shapes[column, 1] = _beta_by_moments(when_true if len(when_true) > 1 else 1 - when_false)
-        for group in map(list, members):
+            betas[column, 0] = _beta_by_moments(when_false if len(when_false) else 1 - when_true)
+            betas[column, 1] = _beta_by_moments(when_true if len(when_true) else 1 - when_false)
+        for group in members:
             if (true[:, group].sum(axis=1) != 1).any():
                 raise SetupError(f"In each row of truth, exactly one of the group of {names[group[0]]!r} must be 1.")
-            a, b = _beta_by_moments(values[:, group][true[:, group]])  # the true member's marginal
-            shapes[group, :, 0] = b / (len(group) - 1), a
-        return cls(names, members, shapes)
+        dirichlets = {group: _dirichlet_by_moments(values[:, group], true[:, group]) for group in members}
+        return cls(names, betas, dirichlets)
 
     @cached_property
-    def _quantiles(self) -> Tensor:
-        """Tabulate each distribution: looking a draw up is many times faster than a Beta or Gamma sampler."""
-        grouped = {column for group in self.groups for column in group}
-        levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
-        tables: dict[tuple[float, ...], Floats] = {}
-        rows = []
-        for column, pair in enumerate(self.shapes):
-            for a, b in pair:
-                key = (a,) if column in grouped else (a, b)
-                if key not in tables:
-                    inverse = special.gammaincinv if column in grouped else special.betaincinv
-                    tables[key] = np.maximum(inverse(*key, levels), _TINY)
-                rows.append(tables[key])
-        return torch.from_numpy(np.concatenate(rows)).float()
+    def _tables(self) -> "_QuantileTables":
+        return _QuantileTables(self)
 
-    def sample(self, truth: Tensor, rng: np.random.Generator) -> Tensor:
-        """Draw confidences for 0/1 truths of shape (rows, predicates)."""
-        levels = torch.from_numpy(rng.integers(_QUANTILES, size=truth.shape, dtype=np.int16))
-        tables = truth.int() + 2 * torch.arange(truth.shape[1], dtype=torch.int32)
-        s = self._quantiles.index_select(0, tables.mul_(_QUANTILES).add_(levels).flatten()).view(truth.shape)
+    def sample(self, truth: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
+        """Draw confidences for ``truth[rows]``, where ``truth`` holds 0 or 1 for each predicate."""
+        return self._tables.draw(self._tables.starts(truth).index_select(0, rows), rng)
+
+
+class _QuantileTables:
+    """Each distribution, tabulated: looking a draw up is many times faster than a Beta or Gamma sampler."""
+
+    def __init__(self, model: ConfidenceModel) -> None:
+        levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+        places: dict[tuple[float, ...], int] = {}
+
+        def start(*shape: float) -> int:
+            return places.setdefault(shape, len(places)) * _QUANTILES
+
+        grouped = {column for group in model.dirichlets for column in group}
+        self.singles = torch.tensor(
+            [[0, 0] if i in grouped else [start(*shape) for shape in pair] for i, pair in enumerate(model.betas)]
+        )
+        # A Dirichlet is a row of normalised Gammas. Rounding their shapes by up to 1% lets them share tables.
+        self.groups = {
+            group: torch.tensor([[start(a) for a in row] for row in np.exp(np.round(np.log(matrix) * 50) / 50)])
+            for group, matrix in model.dirichlets.items()
+        }
+        tables = [(special.betaincinv if len(shape) == 2 else special.gammaincinv)(*shape, levels) for shape in places]
+        self.values = torch.from_numpy(np.maximum(np.concatenate(tables), _TINY)).float()
+
+    def starts(self, truth: Tensor) -> Tensor:
+        """Return where each entry's table begins."""
+        starts = torch.where(truth.bool(), self.singles[:, 1], self.singles[:, 0])
+        for group, by_true_member in self.groups.items():
+            starts[:, group] = by_true_member[truth[:, group].int().argmax(dim=1)]
+        return starts.int()
+
+    def draw(self, starts: Tensor, rng: np.random.Generator) -> Tensor:
+        levels = torch.from_numpy(rng.integers(_QUANTILES, size=starts.shape, dtype=np.int32))
+        s = self.values.index_select(0, levels.add_(starts).flatten()).view(starts.shape)
         for group in self.groups:
             columns = slice(group[0], group[-1] + 1) if group[-1] - group[0] + 1 == len(group) else list(group)
             s[:, columns] /= s[:, columns].sum(dim=1, keepdim=True)
@@ -152,8 +170,17 @@ def _beta_by_moments(values: Floats) -> tuple[float, float]:
     return mean * total, (1 - mean) * total
 
 
-def _dirichlet_for(accuracy: float, size: int) -> tuple[float, float]:
-    """Return the false and the true members' parameters, for which the true member wins with that probability."""
+def _dirichlet_by_moments(values: Floats, true: NDArray[np.bool_]) -> Floats:
+    """Give each true member its own mean row, drawn towards the group's average by the weight of one example."""
+    size = true.shape[1]
+    a, b = _beta_by_moments(values[true])  # the true member's marginal sets the spread
+    average = np.where(np.eye(size), a, b / (size - 1)) / (a + b)
+    means: Floats = (true.T @ values + average) / (true.sum(axis=0)[:, None] + 1)
+    return (a + b) * means
+
+
+def _dirichlet_for(accuracy: float, size: int) -> Floats:
+    """Return Dirichlets under which the true member is the largest with that probability."""
     false = 1 / (size - 1)
 
     def wins(log_true: float) -> float:
@@ -164,4 +191,5 @@ def _dirichlet_for(accuracy: float, size: int) -> tuple[float, float]:
 
     low, high = np.log(false) - 4, 4.0
     target = float(np.clip(accuracy, wins(low), wins(high)))
-    return false, float(np.exp(optimize.brentq(lambda log_true: wins(log_true) - target, low, high, xtol=1e-4)))
+    true = np.exp(optimize.brentq(lambda log_true: wins(log_true) - target, low, high, xtol=1e-4))
+    return np.where(np.eye(size), true, false)

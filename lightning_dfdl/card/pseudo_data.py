@@ -81,7 +81,7 @@ class PseudoDataModule(DataModule):
         self.rows = whole_number("rows_per_class", rows_per_class) * len(clauses.classes)
         self.batch_size, self.seed = whole_number("batch_size", batch_size), whole_number("seed", seed, least=0)
         self.values, self.labels = implied_truth(clauses) if truth is None else _checked_truth(clauses, *truth)
-        for group in confidences.groups:
+        for group in confidences.dirichlets:
             if len(wrong := (self.values[:, list(group)].sum(dim=1) != 1).nonzero()):
                 raise SetupError(
                     f"Exactly one of the softmax group of {clauses.predicates[group[0]]!r} must be true, and that "
@@ -92,7 +92,7 @@ class PseudoDataModule(DataModule):
     def draw(self, rows: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Return simulated confidences and their classes."""
         kinds = torch.from_numpy(rng.choice(len(self.labels), size=rows, p=self._chances))
-        return self.confidences.sample(self.values[kinds], rng), self.labels[kinds]
+        return self.confidences.sample(self.values, kinds, rng), self.labels[kinds]
 
     def train_dataloader(self) -> Any:
         return _Batches(self, self.rows, training=True)

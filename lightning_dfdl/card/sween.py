@@ -1,19 +1,21 @@
 """SWEEN, the ensemble baseline."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from lightning_dfdl.card.trainable import Combiner
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.smoothing.voting import evaluating
 
 
 class SWEEN(Combiner):
     """A learned weighted average of several trained classifiers' softmax outputs.
 
     Fit it on held-out batches ``(x, y)`` with a ``GaussianNoiseCallback``. Only the weights are trained: the members
-    stay in evaluation mode and get no gradients.
+    are frozen, and run in evaluation mode.
     """
 
     def __init__(self, members: Iterable[nn.Module], *, lr: float = 0.05) -> None:
@@ -21,18 +23,13 @@ class SWEEN(Combiner):
         self.members = nn.ModuleList(members)
         if not self.members:
             raise SetupError("SWEEN has no members. Pass at least one trained classifier.")
-        self.members.requires_grad_(False).eval()
+        self.members.requires_grad_(False)
         self.weight_logits = nn.Parameter(torch.zeros(len(self.members)))
 
     @property
     def weights(self) -> Tensor:
         """The members' shares, which sum to 1."""
         return self.weight_logits.softmax(dim=0)
-
-    def train(self, mode: bool = True) -> "SWEEN":
-        super().train(mode)
-        self.members.eval()
-        return self
 
     def combine(self, probabilities: Sequence[Tensor]) -> Tensor:
         """Return logits from the members' softmax outputs, where those are at hand already."""
@@ -41,4 +38,5 @@ class SWEEN(Combiner):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logarithm of the weighted average."""
-        return self.combine([member(x).softmax(dim=1) for member in self.members])
+        with evaluating(self.members) if self.training else nullcontext():
+            return self.combine([member(x).softmax(dim=1) for member in self.members])

@@ -1,9 +1,17 @@
 """Randomized smoothing: training under noise, the smoothed classifier, and its certificates."""
 
 from lightning_dfdl.smoothing.augmentation import GaussianNoiseCallback
-from lightning_dfdl.smoothing.certificates import Certificates, plot_certificates
+from lightning_dfdl.smoothing.certificates import Certificates, plot_certificates, summarize
 from lightning_dfdl.smoothing.certification import certify
 from lightning_dfdl.smoothing.classifier import SmoothedClassifier
 from lightning_dfdl.smoothing.statistics import ABSTAIN
 
-__all__ = ["ABSTAIN", "Certificates", "GaussianNoiseCallback", "SmoothedClassifier", "certify", "plot_certificates"]
+__all__ = [
+    "ABSTAIN",
+    "Certificates",
+    "GaussianNoiseCallback",
+    "SmoothedClassifier",
+    "certify",
+    "plot_certificates",
+    "summarize",
+]

@@ -112,6 +112,26 @@ class Certificates:
         return plot_certificates({"": self}, path)
 
 
+def summarize(runs: Mapping[str, Certificates], radii: Iterable[float] | None = None) -> pd.DataFrame:
+    """Return a row for each run: certified accuracy by radius, the average radius where it has one, and abstentions.
+
+    The radii default to those at which the first run stopped, or else to multiples of its sigma.
+    """
+    if radii is None:
+        settings = next((run.settings for run in runs.values()), None) or Settings(sigma=0.5)
+        radii = settings.radii or [share * settings.sigma for share in (0, 0.5, 1, 1.5, 2)]
+    radii = list(radii)
+    return pd.DataFrame(
+        {
+            "model": name,
+            **{f"r = {radius:g}": run.certified_accuracy(radius) for radius in radii},
+            **({} if run.stopped_early else {"average radius": run.acr}),
+            "abstained": run.abstention_rate,
+        }
+        for name, run in runs.items()
+    )
+
+
 def plot_certificates(runs: Mapping[str, Certificates], path: StrPath | None = None) -> "Figure":
     """Draw the curves of several runs in one figure, and save it if a path is given."""
     from lightning_dfdl.reporting import plots  # matplotlib takes a while to load

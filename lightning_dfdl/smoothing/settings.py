@@ -99,3 +99,11 @@ def _checked_radii(radii: Any) -> tuple[float, ...]:
     if not values or not all(0 <= value < math.inf for value in values):
         raise SetupError(f"radii must hold one or more numbers of at least 0, got {radii!r}. Or leave it out.")
     return tuple(sorted(set(values)))
+
+
+def parse_radii(text: str) -> list[float] | None:
+    """Read a command line's ``0,0.5,1``. No text means no early stopping."""
+    try:
+        return [float(part) for part in text.replace(",", " ").split()] or None
+    except ValueError:
+        raise SetupError(f"--radii takes numbers with commas between, such as 0,0.5,1. Got {text!r}.") from None

@@ -1,0 +1,58 @@
+"""What the two CARD recipes share: fitting, where certificates go, and the ending."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import pandas as pd
+from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
+
+from lightning_dfdl.card import CARDReasoner
+from lightning_dfdl.smoothing import Certificates, plot_certificates
+from lightning_dfdl.smoothing.fingerprints import weights_digest
+from lightning_dfdl.smoothing.settings import Settings, parse_radii
+from lightning_dfdl.tasks import recipe
+
+
+def checked_radii(radii: str, sigma: float, n: int) -> tuple[float, ...] | None:
+    """Read ``--radii``, and refuse now what ``certify`` would refuse after the training."""
+    return Settings.checked(sigma, n, Settings.n0, Settings.failure_prob, parse_radii(radii), Settings.seed).radii
+
+
+def fit(model: L.LightningModule, data: Any, **options: Any) -> None:
+    """Train for a fixed number of epochs, with no validation loop."""
+    trainer = L.Trainer(limit_val_batches=0, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*but have no `val_dataloader`")
+        trainer.fit(model, data)
+
+
+def run_name(settings: Mapping[str, Any]) -> str:
+    """Return a short name that only equal settings share."""
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def rows_path(out: Path, model: nn.Module, settings: Mapping[str, Any]) -> Path:
+    """Give each model and setting its own files: the same run then resumes, and another overwrites nothing."""
+    return out / f"certificates-{run_name({**settings, 'weights': weights_digest(model)})}" / "rows.tsv"
+
+
+@rank_zero_only
+def report(
+    out: Path,
+    title: str,
+    table: pd.DataFrame,
+    curves: Mapping[str, Certificates],
+    reasoners: Mapping[str, CARDReasoner],
+    settings: Mapping[str, Any],
+) -> None:
+    """Write the fitted clauses, the plot and the metrics, and print the table."""
+    for name, reasoner in reasoners.items():
+        reasoner.fitted_clauses().to_file(out / "clauses" / f"{name.replace(' ', '-')}.txt")
+    plot_certificates(curves, out / "certified_accuracy.png")
+    recipe.finish(out, title, table, settings)
