@@ -1,5 +1,6 @@
 """The files of a run in progress: appended row by row, and taken up again only by the same run."""
 
+import codecs
 import errno
 import os
 import sys
@@ -51,7 +52,7 @@ class Journal:
 
     def _resume(self, tolerance: float) -> list[Row]:
         remedy = "Choose another path for out, or delete the file to start again."
-        if not self._intact.startswith(file_format.MARK.encode()):
+        if not self._intact.removeprefix(codecs.BOM_UTF8).startswith(file_format.MARK.encode()):
             raise DataError(f"{self.path} exists, and is not a file as certify writes them. {remedy}")
         stored = file_format.parse(self._intact.decode(errors="replace"), str(self.path))
         differences = []

@@ -14,23 +14,31 @@ from typing import Any
 
 import lightning.pytorch as L
 import pytorch_lightning
+import torch.distributed as dist
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from torch import nn
 
 from lightning_dfdl._namespaces import namespace_of
 from lightning_dfdl.errors import DFDLError, SetupError
 from lightning_dfdl.smoothing.job import Job
+from lightning_dfdl.smoothing.ranks import Ranks
 from lightning_dfdl.smoothing.voting import first_weight
 
 
 def launched_processes() -> dict[str, int] | None:
-    """Return ``devices`` and ``num_nodes`` for the processes that torchrun or SLURM started, if there are several."""
+    """Return ``devices`` and ``num_nodes`` for the processes that a launcher started, if there are several."""
     env = os.environ
-    if "LOCAL_RANK" in env and "WORLD_SIZE" in env:
+    if "LOCAL_WORLD_SIZE" in env and "WORLD_SIZE" in env:
         world = int(env["WORLD_SIZE"])
-        nodes = world // int(env.get("LOCAL_WORLD_SIZE", world))
+        nodes = world // int(env["LOCAL_WORLD_SIZE"])
     elif SLURMEnvironment.detect():
         world, nodes = int(env["SLURM_NTASKS"]), int(env.get("SLURM_NNODES", 1))
+    elif "LOCAL_RANK" in env and dist.is_available() and dist.is_initialized():
+        # An earlier Trainer started these processes, and removed WORLD_SIZE when it finished.
+        world = dist.get_world_size()
+        nodes = Ranks(world).gather(int(env["LOCAL_RANK"])).count(0)
+    elif "LOCAL_RANK" in env:
+        world, nodes = int(env.get("WORLD_SIZE", 1)), 1
     else:
         return None
     return {"devices": world // nodes, "num_nodes": nodes} if world > 1 else None

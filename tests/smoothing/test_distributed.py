@@ -1,0 +1,174 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+import pytest
+import pytorch_lightning
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_dfdl.errors import DFDLError, SetupError
+from lightning_dfdl.smoothing import Certificates, certify
+from lightning_dfdl.smoothing.launching import launched_processes
+from tests.ranks import free_port
+from tests.smoothing.models import Function, HalfPlane, Recorder, at_margins, rows, seven_examples, small_mlp
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(**change):
+    return certify(**{"model": small_mlp(), "dataset": seven_examples(), "sigma": 0.5, "n": 2000, **change})
+
+
+def slowly(x):
+    time.sleep(0.02)  # so that no rank finishes everything before the other begins
+    return x
+
+
+def on_this_rank(package, radii):
+    model = Recorder(nn.Sequential(Function(slowly), small_mlp()))
+    trainer = package and sys.modules[package].Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
+    found = run(model=model, radii=radii, trainer=trainer, batch_size=300 + 700 * dist.get_rank())
+    return rows(found), model.seen()
+
+
+@pytest.mark.parametrize(
+    ("package", "radii"), [(None, None), (L.__name__, [0, 0.5]), (pytorch_lightning.__name__, None)]
+)
+def test_two_ranks_share_the_work_and_each_gets_the_rows_of_one(two_ranks, package, radii):
+    alone = Recorder(small_mlp())
+    expected = rows(run(model=alone, radii=radii))
+    (first, seen_first), (second, seen_second) = two_ranks(on_this_rank, package, radii)
+    assert first == second == expected
+    together = torch.cat([seen_first, seen_second])
+    assert len(together) == len(alone.seen())  # no example is padded in, or drawn twice
+    assert torch.equal(together.unique(dim=0), alone.seen().unique(dim=0))
+
+
+def with_own_file():
+    return rows(run(out=f"rank{dist.get_rank()}.tsv"))
+
+
+def test_one_ranks_file_resumes_on_two_and_only_rank_zero_touches_it(two_ranks):
+    expected, path = rows(run(out="rank0.tsv")), Path("rank0.tsv")
+    path.write_bytes(path.read_bytes()[:-200])
+    assert two_ranks(with_own_file) == [expected, expected]
+    assert rows(Certificates.read(path)) == expected
+    assert list(Path().iterdir()) == [path]
+
+
+def failure_of(case):
+    rank = dist.get_rank()
+    arguments = {
+        "nan": {"model": Function(lambda x: HalfPlane()(slowly(x)) / (1 - rank) * 0), "dataset": at_margins([1] * 9)},
+        "crash": {"model": Function(lambda x: slowly(x) * (1 // (1 - rank))), "dataset": at_margins([1] * 9)},
+        "shuffled": {"dataset": list(seven_examples())[:: 1 - 2 * rank]},
+        "seed": {"seed": rank},
+        "file": {"out": "notes.txt"},
+    }[case]
+    try:
+        run(**arguments)
+    except (DFDLError, RuntimeError, ZeroDivisionError) as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("nan", "NaN logits"),
+        ("crash", "by zero"),
+        ("shuffled", "disagree on the data set"),
+        ("seed", "disagree on the settings"),
+        ("file", "not a file as certify writes"),
+    ],
+)
+def test_a_failure_on_one_rank_is_raised_on_both(two_ranks, case, message):
+    Path("notes.txt").write_text("mine\n")
+    assert [message in (text or "") for text in two_ranks(failure_of, case)] == [True, True]
+
+
+def test_spawned_ranks_hand_the_result_to_the_caller():
+    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", logger=False)
+    assert rows(run(trainer=trainer)) == rows(run())
+
+
+def test_a_strategy_that_shards_the_model_is_refused():
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    with pytest.raises(SetupError, match="whole copy"):
+        run(trainer=L.Trainer(accelerator="cpu", strategy=ModelParallelStrategy(), logger=False))
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        ({"LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}, None),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, {"devices": 4, "num_nodes": 2}),
+        ({"SLURM_NTASKS": "6", "SLURM_NNODES": "3", "SLURM_JOB_NAME": "job"}, {"devices": 2, "num_nodes": 3}),
+        ({"SLURM_NTASKS": "6", "SLURM_NNODES": "3", "SLURM_JOB_NAME": "interactive"}, None),
+    ],
+)
+def test_a_launchers_processes_are_found(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    assert launched_processes() == expected
+
+
+def node_main():
+    """Run as a process of its own. With STALL set, it hangs once the file has that many lines."""
+
+    def stall(x):
+        while Path("run.tsv").exists() and Path("run.tsv").read_text().count("\n") >= int(os.environ["STALL"]):
+            time.sleep(0.1)
+        return slowly(x)
+
+    found = run(model=nn.Sequential(Function(stall), small_mlp()), out="run.tsv")
+    found.to_frame().drop(columns="time").to_pickle(f"node{os.environ['SLURM_PROCID']}.pickle")
+
+
+def start_two_nodes(stall):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "STALL": str(stall), "PYTHONPATH": str(ROOT)}
+    shared |= {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_LOCALID": "0"}
+    shared |= {"SLURM_JOB_NAME": "test", "SLURM_NODELIST": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", f"from {__name__} import node_main; node_main()"]
+    return [
+        subprocess.Popen(command, env={**os.environ, **shared, "SLURM_PROCID": node, "SLURM_NODEID": node})
+        for node in "01"
+    ]
+
+
+def test_two_loopback_nodes_give_the_rows_of_one_rank():
+    import pandas as pd
+
+    nodes = start_two_nodes(stall=99)
+    try:
+        assert [node.wait(timeout=200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.kill()
+    expected = rows(run(trainer=L.Trainer(accelerator="cpu", logger=False)))
+    assert [pd.read_pickle(f"node{node}.pickle").to_dict("records") for node in "01"] == [expected, expected]
+    assert rows(Certificates.read("run.tsv")) == expected
+
+
+def test_two_killed_nodes_resume_on_one_rank():
+    nodes, path = start_two_nodes(stall=4), Path("run.tsv")
+    try:
+        while not (path.exists() and path.read_text().count("\n") >= 4):
+            assert [node.poll() for node in nodes] == [None, None]
+            time.sleep(0.1)
+        nodes[0].terminate()  # Lightning alone would ignore this signal while it predicts
+        assert nodes[0].wait(timeout=60) == -signal.SIGTERM
+    finally:
+        for node in nodes:
+            node.kill()
+            node.wait()
+    before, cpu = path.read_text(), {"accelerator": "cpu", "logger": False}
+    assert 4 <= before.count("\n") < 9
+    assert rows(run(out=path, trainer=L.Trainer(**cpu))) == rows(run(trainer=L.Trainer(**cpu)))
+    assert path.read_text().startswith(before)
