@@ -7,11 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_dfdl.auditing import audit
     from lightning_dfdl.card import CARDReasoner, ClauseSet
     from lightning_dfdl.errors import DFDLError, DFDLWarning
     from lightning_dfdl.rules import AnyOf, Never, Rule, RuleSet, Unchanged
     from lightning_dfdl.smoothing import Certificates, SmoothedClassifier, certify
     from lightning_dfdl.training import DomainFaithfulCallback, RuleAdherence, RuleAugmentDataModule
+    from lightning_dfdl.tuning import search
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,15 +31,19 @@ __all__ = [
     "RuleSet",
     "SmoothedClassifier",
     "Unchanged",
+    "audit",
     "certify",
+    "search",
 ]
 
 _EXPORTS = {
+    "auditing": ["audit"],
     "card": ["CARDReasoner", "ClauseSet"],
     "errors": ["DFDLError", "DFDLWarning"],
     "rules": ["AnyOf", "Never", "Rule", "RuleSet", "Unchanged"],
     "smoothing": ["Certificates", "SmoothedClassifier", "certify"],
     "training": ["DomainFaithfulCallback", "RuleAdherence", "RuleAugmentDataModule"],
+    "tuning": ["search"],
 }
 
 if not TYPE_CHECKING:

@@ -5,6 +5,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lightning_dfdl._files import StrPath, replacing
+from lightning_dfdl.reporting.terminal import printable
+
+_MOST_INTERVALS = 30
 
 
 def new_axes(xlabel: str, ylabel: str, *, height: float = 4.0) -> tuple[Figure, Axes]:
@@ -21,7 +24,7 @@ def new_axes(xlabel: str, ylabel: str, *, height: float = 4.0) -> tuple[Figure, 
 
 def literal(text: object) -> str:
     """Keep matplotlib from reading users' text as a formula."""
-    return str(text).replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
 
 
 def curves(frame: pd.DataFrame, x: str, y: str, by: str) -> Figure:
@@ -33,6 +36,41 @@ def curves(frame: pd.DataFrame, x: str, y: str, by: str) -> Figure:
         low, high = summary["mean"] - summary["std"], summary["mean"] + summary["std"]
         axes.fill_between(summary.index, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.legend(frameon=False)
+    return figure
+
+
+def intervals(frame: pd.DataFrame, item: str, by: str, xlabel: str) -> Figure:
+    """Draw shares with their intervals (``value``, ``low``, ``high``), one line per item. Of many, the lowest show."""
+    lowest = set(frame.groupby(item)["value"].min().nsmallest(_MOST_INTERVALS).index)
+    items = [name for name in frame[item].unique() if name in lowest]
+    more = f" (the lowest {len(items)})" if len(items) < frame[item].nunique() else ""
+    figure, axes = new_axes(xlabel + more, "", height=1.3 + 0.36 * len(items))
+    series = frame[frame[item].isin(lowest)].groupby(by, sort=False)
+    for number, (name, rows) in enumerate(series):
+        places = rows[item].map(items.index) + 0.25 * (number - (len(series) - 1) / 2)
+        (dots,) = axes.plot(rows["value"], places, "o", label=literal(name), color=f"C{len(series) - 1 - number}")
+        axes.hlines(places, rows["low"], rows["high"], color=dots.get_color())
+    axes.set_yticks(range(len(items)), [literal(" ".join(name.split())[:32]) for name in items])
+    axes.set(xlim=(-0.02, 1.02), ylim=(len(items) - 0.5, -0.5))
+    if len(series) > 1:
+        figure.legend(frameon=False, loc="outside upper right", ncols=len(series))
+    return figure
+
+
+def trade_off(trials: pd.DataFrame) -> Figure:
+    """Draw each finished trial's ``metric`` against its ``adherence``, coloured by ``alpha``."""
+    figure, axes = new_axes("adherence in validation", "monitored metric")
+    done = trials.dropna(subset="metric").fillna({"adherence": 0.0})
+    dots = axes.scatter(done["adherence"], done["metric"], c=done["alpha"], vmin=0, zorder=3)
+    figure.colorbar(dots, label="alpha")
+    for name, marker, rows in (
+        ("baseline", "s", done[done["role"] == "baseline"]),
+        ("winner", "o", done[done["winner"]]),
+    ):
+        axes.scatter(
+            rows["adherence"], rows["metric"], s=190, marker=marker, facecolors="none", edgecolors="black", label=name
+        )
+    figure.legend(frameon=False, loc="outside upper left", ncols=2)
     return figure
 
 

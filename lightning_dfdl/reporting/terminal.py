@@ -31,17 +31,17 @@ def cell(value: object, missing: str = "-") -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return missing
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3f}"
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2g}" if 0 < abs(value) < 0.001 else f"{value:.3f}"
     return printable(value)
 
 
-def print_table(frame: "pd.DataFrame", title: str = "") -> None:
+def print_table(frame: "pd.DataFrame", title: str = "", *, missing: str = "-") -> None:
     """Print a DataFrame's columns, without its index."""
     table = Table(box=box.SIMPLE_HEAD)
     for column, dtype in frame.dtypes.items():
         table.add_column(Text(printable(column)), justify="right" if dtype.kind in "iuf" else "left", overflow="fold")
     for row in frame.itertuples(index=False):
-        table.add_row(*(Text(cell(value)) for value in row))
+        table.add_row(*(Text(cell(value, missing)) for value in row))
     if title:
         print(printable(title))
     Console(width=None if sys.stdout.isatty() else 200).print(table)

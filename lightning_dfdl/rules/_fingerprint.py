@@ -9,6 +9,8 @@ import linecache
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from lightning_dfdl.rules.generators import DrawFrom
 from lightning_dfdl.rules.rule import Rule, parts
 
@@ -32,7 +34,7 @@ def rule_digests(rule: Rule) -> dict[str, str]:
 
 def _spelled(value: Any, depth: int) -> str:
     if isinstance(value, _PLAIN):
-        return repr(value.item() if hasattr(value, "item") else value)
+        return repr(value.item() if isinstance(value, np.generic) else value)
     name = type(value).__name__
     if depth == 0 or isinstance(value, DrawFrom):  # a pool is data, and may grow
         return name

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_dfdl.errors import DataError, RuleError, SetupError, suggest
+from lightning_dfdl.rules.consequences import Distribution, Never, Part, Unchanged
 
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
@@ -87,6 +88,23 @@ class OutputSpace:
     def atoms_of(self, concepts: Iterable[str]) -> Bools:
         """Return the union of some concepts, as a mask over the atoms."""
         return np.asarray(self.members[[self.concepts[name] for name in concepts]].any(axis=0))
+
+    def problems_of(self, part: Part) -> list[str]:
+        """Return what keeps a consequence from making sense in an output self."""
+        if isinstance(part, Unchanged):
+            return []
+        if unknown := [name for name in part.concepts if name not in self.concepts]:
+            known = dict.fromkeys([*self.concepts, *self.atoms])
+            return [f"{name!r} is not a label or concept. {suggest(name, known)}" for name in unknown]
+        if self.multilabel:
+            return []
+        if isinstance(part, Never) and self.atoms_of(part.concepts).all():
+            return ["It forbids every output. Leave at least one label or bin allowed."]
+        if isinstance(part, Distribution):
+            separately = sum(self.atoms_of([name]).sum() for name in part.concepts)
+            if separately > self.atoms_of(part.concepts).sum():
+                return ["Its concepts share a label, so their probabilities cannot add up. Use concepts that do not."]
+        return []
 
     def fits(self, width: int) -> bool:
         """Return whether a model may have this many outputs. A binary model may have one logit or two."""

@@ -1,7 +1,7 @@
 """What a rule says of the output: the values of ``Rule(then=...)``."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ SUM_TOLERANCE = 1.001e-3  # so that three times 0.333 passes
 class _Concepts:
     concepts: tuple[str, ...]
 
-    def __init__(self, *concepts: str | int) -> None:
+    def __init__(self, *concepts: str | int | Iterable[str | int]) -> None:
         names = listed(concepts[0] if len(concepts) == 1 else concepts, f"{type(self).__name__}()")
         vars(self)["concepts"] = tuple(dict.fromkeys(map(str, names)))
 
@@ -69,11 +69,18 @@ def _distribution(stated: Mapping[Any, Any]) -> Distribution:
     total = math.fsum(stated.values())
     if abs(total - 1) > SUM_TOLERANCE:
         raise RuleError(f"The probabilities sum to {total:g}, not to 1. Correct them, or add the missing concepts.")
-    return Distribution(tuple(map(str, stated)), tuple(float(value) / total for value in stated.values()))
+    return Distribution(
+        tuple(map(str, stated)),
+        tuple(float(value) / (1 if abs(total - 1) < 1e-9 else total) for value in stated.values()),
+    )
 
 
-def describe(part: Part) -> str:
-    """Return a consequence in the words of a rule file."""
+def describe_all(parts: Sequence[Part]) -> str:
+    """Return consequences in words."""
+    return " and ".join(map(_describe, parts))
+
+
+def _describe(part: Part) -> str:
     if isinstance(part, Unchanged):
         return "unchanged"
     if isinstance(part, Distribution):

@@ -21,7 +21,7 @@ from lightning_dfdl.rules._records import Field, items, read_field
 
 Predicate = Callable[[Any], Any]
 WORD = regex.compile(r"\w+")
-_MISSING_NUMBERS = {"", "na", "n/a", "nan", "null", "none"}
+MISSING_NUMBERS = {"", "na", "n/a", "nan", "null", "none"}
 
 
 class Anchor(NamedTuple):
@@ -276,6 +276,6 @@ class Between(Matcher):
 
 def _number(text: str) -> float:
     try:
-        return math.nan if text.strip().casefold() in _MISSING_NUMBERS else float(text)
+        return math.nan if text.strip().casefold() in MISSING_NUMBERS else float(text)
     except ValueError:
         raise RuleError(f"Expected a number and got {text!r}. Correct the value, or leave it empty.") from None

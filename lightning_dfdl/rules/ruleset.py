@@ -1,15 +1,18 @@
 """A set of rules, checked against the labels of one model."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
-from lightning_dfdl.errors import RuleError, suggest
+from lightning_dfdl._files import StrPath
+from lightning_dfdl.errors import DFDLWarning, RuleError
+from lightning_dfdl.rules._file.reading import read_rules
+from lightning_dfdl.rules._file.writing import write_rules
 from lightning_dfdl.rules._fingerprint import digest, rule_digests
 from lightning_dfdl.rules._lookup import Lookup
 from lightning_dfdl.rules._outputs import OutputSpace
-from lightning_dfdl.rules.consequences import Distribution, Never, Part, Unchanged
 from lightning_dfdl.rules.matchers import listed
 from lightning_dfdl.rules.rule import Rule, parts
 
@@ -39,9 +42,7 @@ class RuleSet:
     ) -> None:
         self._rules = (rules,) if isinstance(rules, Rule) else tuple(rules)
         _check_members(self._rules)
-        if isinstance(labels, str | set | frozenset):
-            raise RuleError(f"`labels` is {labels!r}. Give a list, in the order of the model's outputs.")
-        self.labels = tuple(map(str, listed(labels, "`labels`")))
+        self.labels = _label_names(labels)
         self.concepts = {str(name): members for name, members in (concepts or {}).items()}
         self.multilabel, self.threshold, self.outputs = multilabel, threshold, outputs
         named = (name for rule in self._rules for part in parts(rule) for name in getattr(part, "concepts", ()))
@@ -52,10 +53,32 @@ class RuleSet:
             f"Rule {rule.name!r}: {problem}"
             for rule in self._rules
             for part in parts(rule)
-            for problem in problems_of(part, self._space)
+            for problem in self._space.problems_of(part)
         ]
         if problems:
             raise RuleError("\n".join(problems))
+
+    @classmethod
+    def from_file(
+        cls,
+        path: StrPath,
+        labels: Iterable[str | int],
+        concepts: Mapping[str, Any] | None = None,
+        *,
+        multilabel: bool = False,
+        threshold: float = 0.5,
+        outputs: Literal["logits", "probabilities"] = "logits",
+    ) -> "RuleSet":
+        """Read a CSV, TSV, XLSX, YAML or JSON rule file. It runs no code, and its error lists every problem by cell."""
+        labels = _label_names(labels)
+        found = read_rules(path, labels, concepts or {}, multilabel=multilabel)
+        for doubt in found.checked():
+            warnings.warn(f"{path}, {doubt}", DFDLWarning, stacklevel=2)
+        return cls(found.rules, labels, concepts, multilabel=multilabel, threshold=threshold, outputs=outputs)
+
+    def to_file(self, path: StrPath) -> None:
+        """Write the rules in the format that the suffix names. A rule that a file cannot hold is refused by name."""
+        write_rules(path, self._rules)
 
     def __len__(self) -> int:
         return len(self._rules)
@@ -88,6 +111,12 @@ class RuleSet:
         return [number in found for number in range(len(self))]
 
 
+def _label_names(labels: Iterable[str | int]) -> tuple[str, ...]:
+    if isinstance(labels, str | set | frozenset):
+        raise RuleError(f"`labels` is {labels!r}. Give a list, in the order of the model's outputs.")
+    return tuple(map(str, listed(labels, "`labels`")))
+
+
 def _check_members(rules: Sequence[Rule]) -> None:
     if not rules:
         raise RuleError("There are no rules. Give at least one Rule.")
@@ -97,21 +126,3 @@ def _check_members(rules: Sequence[Rule]) -> None:
     for name, count in Counter(rule.name for rule in rules).items():
         if count > 1:
             raise RuleError(f"{count} rules are named {name!r}. Give each its own name.")
-
-
-def problems_of(part: Part, space: OutputSpace) -> list[str]:
-    """Return what keeps a consequence from making sense in an output space."""
-    if isinstance(part, Unchanged):
-        return []
-    if unknown := [name for name in part.concepts if name not in space.concepts]:
-        known = dict.fromkeys([*space.concepts, *space.atoms])
-        return [f"{name!r} is not a label or concept. {suggest(name, known)}" for name in unknown]
-    if space.multilabel:
-        return []
-    if isinstance(part, Never) and space.atoms_of(part.concepts).all():
-        return ["It forbids every output. Leave at least one label or bin allowed."]
-    if isinstance(part, Distribution):
-        separately = sum(space.atoms_of([name]).sum() for name in part.concepts)
-        if separately > space.atoms_of(part.concepts).sum():
-            return ["Its concepts share a label, so their probabilities cannot add up. Use concepts that do not."]
-    return []

@@ -89,7 +89,7 @@ class BatchMaker:
         """Only rows that a rule reaches can be replaced, so each is replaced more often the fewer they are."""
         rules, form, epoch = self.source.rules, self.source.samples, int(self.epoch)
         reach = float(np.mean(facts.drawn != NO_RULE)) if self._reach is None else self._reach
-        for place in np.flatnonzero(facts.rules != NO_RULE):
+        for place in np.flatnonzero(facts.rules != NO_RULE).tolist():
             rng = self._mix_random.at(epoch, rows[place].number, rows[place].origin)
             if rng.random() * reach < self._mix:
                 label = drawn_target(rules[facts.rules[place]], rules._space, form.target(samples[place]), rng)

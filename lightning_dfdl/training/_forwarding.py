@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from lightning_dfdl._namespaces import DATA_MODULES, MODULES, DataModule, namespace_of
 
@@ -61,7 +61,7 @@ class Forwarding(DataModule):
         self._dfdl_asks_module = not inner
         if own_hook(self._dfdl_inner, "state_dict"):
             # Lightning files a data module's state under its class's name, and checkpoints must resume without us.
-            object.__setattr__(self, "__class__", _named(type(self), type(data).__qualname__))
+            object.__setattr__(self, "__class__", _named(cast(type, type(self)), type(data).__qualname__))
 
     def _hook(self, name: str) -> Callable[..., Any] | None:
         if name in self._dfdl_loaders:

@@ -21,12 +21,14 @@ class Call(NamedTuple):
 
 def name_of(layer: nn.Module, model: nn.Module) -> str:
     """Return the name by which ``layer=`` finds a submodule."""
-    return next(name for name, module in model.named_modules() if module is layer).replace("._orig_mod", "")
+    return str(next(name for name, module in model.named_modules() if module is layer)).replace("._orig_mod", "")
 
 
 def named_layer(layer: Layer, model: nn.Module) -> nn.Module:
     """Return the submodule that ``layer=`` names."""
-    known = {name.replace("._orig_mod", ""): module for name, module in model.named_modules() if name}
+    known: dict[str, nn.Module] = {
+        name.replace("._orig_mod", ""): module for name, module in model.named_modules() if name
+    }
     if isinstance(layer, str):
         if layer not in known:
             raise SetupError(f"layer={layer!r} is no submodule of the model. {suggest(layer, known)}")

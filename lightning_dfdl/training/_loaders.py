@@ -109,9 +109,11 @@ def _swapped(combined: Any, packed: Packed) -> Any:
 
 
 class _Unpacking:
+    recent: deque[Packed]
+
     def __init__(self, batches: Iterator[Packed], sampler: Any, outbox: Outbox) -> None:
         self._batches, self._outbox = batches, outbox
-        self.recent: deque[Packed] = deque(maxlen=2)  # Lightning reads at most one batch ahead
+        self.recent = deque(maxlen=2)  # Lightning reads at most one batch ahead
         self._real_rows_left = sys.maxsize
         if isinstance(sampler, DistributedSampler):  # it repeats some rows, so that all ranks finish together
             rows: Any = sampler.dataset

@@ -14,7 +14,8 @@ _NAMES = ("mean", "max", "first", "cls", "last")
 
 
 def _attention_mask(batch: Any, values: Tensor) -> Tensor | None:
-    for member in [batch, *batch] if isinstance(batch, list | tuple) else [batch]:
+    members: Any = batch if isinstance(batch, list | tuple) else [batch]
+    for member in members:
         mask = member.get("attention_mask") if hasattr(member, "keys") else None
         if isinstance(mask, Tensor) and mask.shape == values.shape[:2]:
             return mask.bool()

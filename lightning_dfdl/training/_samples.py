@@ -46,6 +46,7 @@ class Picker:
         self._functions = functions if functions and all(map(callable, functions)) else None
         self._keys = list(selector) if several else None
         self._key = selector
+        self.several = several and self._functions is None
         if self._functions is None and not (functions and all(isinstance(key, int | str) for key in functions)):
             raise SetupError(f"{argument} is {selector!r}. Give an index, a key, a list of keys, or (getter, setter).")
 
@@ -109,6 +110,21 @@ class SampleFormat:
     def inputs(self, sample: Any) -> Any:
         """Return the sample's model inputs."""
         return self._settle(sample)[0].get(sample)
+
+    @property
+    def several_inputs(self) -> bool:
+        """Whether the inputs are several parts of a sample."""
+        return self._inputs is not None and self._inputs.several
+
+    def inputs_of_batch(self, batch: Any) -> Any:
+        """Return a batch's model inputs. A collate function that tokenises gives other keys than the samples have."""
+        assert self._inputs is not None
+        try:
+            return self._inputs.get(batch)
+        except SetupError:
+            if not hasattr(batch, "keys"):
+                return batch[0]
+            return {key: value for key, value in batch.items() if key not in (*self._target_keys, "label", "labels")}
 
     def target(self, sample: Any) -> Any:
         """Return the sample's label. Several keys give one list."""

@@ -29,7 +29,8 @@ class ValidationStep(WrappedStep):
         super().__init__(trainer, module, outbox)
         self._rules, self._access = rules, access
         self._reader = Reader(module, rules._space, access, training=False, features=False)
-        self._real, self._made = _OnLogits(rules), _OnLogits(rules)
+        # A trainer of one device may run inside a process group, and must not wait for the others.
+        self._real, self._made = (_OnLogits(rules, sync_on_compute=trainer.world_size > 1) for _ in range(2))
 
     def begin(self) -> bool:
         return self.packed is not None
@@ -56,7 +57,8 @@ class ValidationStep(WrappedStep):
 
     def _run_aside(self, batch: Any, rows: int, step: Step) -> Tensor:
         with isolated(self.module, self.module.device):
-            return self._reader.of_run(batch, rows, step).scores
+            scores: Tensor = self._reader.of_run(batch, rows, step).scores
+        return scores
 
     def reset(self) -> None:
         """Start an epoch. Counting no rows lets a rank that meets none join the others' sum."""

@@ -30,6 +30,7 @@ class RuleAugmentDataModule(Forwarding):
 
     Args:
         data: A LightningDataModule, a training DataLoader (or several), or a LightningModule that has its own.
+            ``None`` stands for whichever module is being trained.
         rules: The same rules as the callback's.
         inputs: Picks a sample's model inputs: an index, a key, a list of keys, or ``(getter, setter)``. Defaults to 0
             for ``(x, y)`` samples, and for mappings to every key but the target's.
@@ -46,7 +47,7 @@ class RuleAugmentDataModule(Forwarding):
 
     def __init__(
         self,
-        data: OwnsLoaders | Iterable[Any],
+        data: OwnsLoaders | Iterable[Any] | None,
         rules: RuleSet,
         *,
         inputs: Selector | None = None,
@@ -159,7 +160,7 @@ def _check_data(data: Any, seed: int) -> None:
     if isinstance(data, RuleAugmentDataModule):
         raise SetupError("`data` is already a RuleAugmentDataModule. Put all the rules in one RuleSet, and wrap once.")
     several = isinstance(data, Mapping | list | tuple) or hasattr(data, "iterables")
-    if not (several or isinstance(data, DataLoader) or hasattr(data, "train_dataloader")):
+    if not (several or isinstance(data, DataLoader | None) or hasattr(data, "train_dataloader")):
         raise SetupError(f"`data` is a {type(data).__name__}. Give a LightningDataModule or a DataLoader.")
     if not isinstance(seed, int) or seed < 0:
         raise SetupError(f"seed is {seed!r}. Give a whole number, 0 or more.")

@@ -1,0 +1,31 @@
+"""Numbers as people write them. One that could be read in two ways is refused."""
+
+import re
+
+from lightning_dfdl.errors import DataError
+
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
+_GROUPED = {
+    ",": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+}
+
+
+def parse_number(text: str, *, decimal_comma: bool = False) -> float:
+    """Read ``0.8``, ``0,8``, ``80%`` or ``1,234.5``. ``decimal_comma`` says that the file's own locale writes 0,8."""
+    plain = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))|\s+(?=%)", "", text.strip()).replace("\N{MINUS SIGN}", "-")
+    percent, plain = plain.endswith("%"), plain.removesuffix("%")
+    for mark, pattern in _GROUPED.items():
+        if not pattern.fullmatch(plain):
+            continue
+        if sum(map(plain.count, ",.")) > 1:
+            plain = plain.replace(mark, "")
+        elif (mark == ".") == decimal_comma:
+            raise DataError(
+                f"{text!r} could be {plain.replace(mark, '')} or {plain.replace(mark, '.')}. "
+                "Write it without a thousands separator, or with another number of decimals."
+            )
+    plain = plain.replace(",", ".")
+    if not _PLAIN.fullmatch(plain):
+        raise DataError(f"{text!r} is not a number. Write one such as 0.8 or 80%.")
+    return float(plain) / 100 if percent else float(plain)

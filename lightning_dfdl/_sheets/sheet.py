@@ -1,0 +1,125 @@
+"""A table of text, and finding its header."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_dfdl.errors import DataError, suggest
+
+HEADER_WITHIN = 50  # rows, which leaves room for a title and some notes
+
+
+class Limits(NamedTuple):
+    """How large a file may be. ``None`` is no limit."""
+
+    megabytes: int | None
+    unpacked_megabytes: int
+    rows: int | None
+
+
+class Problem(NamedTuple):
+    """Something wrong in a file. A doubt does not stop the file from being used."""
+
+    row: int
+    where: str
+    message: str
+    doubt: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}"
+
+
+def listing(path: object, problems: Iterable[Problem]) -> str:
+    """Return all the problems of a file, in its order."""
+    lines = [f"  {problem}" for problem in sorted(problems, key=lambda problem: problem.row)]
+    return "\n".join([f"{path} has {len(lines):,} problem{'s' * (len(lines) > 1)}:", *lines])
+
+
+def typed_cell_problem(kind: str, text: str) -> str:
+    """Say what a workbook has done to a cell that had to stay text."""
+    if kind in ("number", "date"):
+        return (
+            f"The workbook has turned this into the {kind} {text}, which may not be what was typed. "
+            "Format the column as Text, and type it again."
+        )
+    return f"It holds {f'the error {text}' if kind == 'error' else 'a formula with no result'}. Type it again as text."
+
+
+def key(name: str) -> str:
+    """Return a column's name without its letter case, spaces and separators."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def letters(column: int) -> str:
+    """Return a column's name in a spreadsheet: A, B, ... Z, AA."""
+    return (letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
+
+
+@dataclass
+class Sheet:
+    """The header and the rows that are not empty. ``typed`` says which cells a workbook did not hold as text."""
+
+    path: object
+    columns: list[str]
+    rows: list[list[str]] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    typed: dict[tuple[int, int], str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    decimal_comma: bool = False
+    has_cells: bool = True  # YAML and JSON have entries and keys instead
+
+    def find(self, name: str) -> int | None:
+        """Return the place of a column. Its exact name wins over another spelling."""
+        for names, wanted in ((self.columns, name), ([key(column) for column in self.columns], key(name))):
+            if names.count(wanted) > 1:
+                raise DataError(f"{self.path} has two columns named {name!r}. Rename or remove one.")
+            if wanted in names:
+                return names.index(wanted)
+        return None
+
+    def require(self, names: Iterable[str]) -> None:
+        """Refuse a table that lacks some of these columns."""
+        missing = [f"no column {name!r}. {suggest(name, self.columns)}" for name in names if self.find(name) is None]
+        if missing:
+            raise DataError(f"{self.path} has {' It has '.join(missing)}")
+
+    def report(self, row: int, column: int | None, message: str, *, doubt: bool = False) -> None:
+        """Note a problem of a cell, or of a whole row."""
+        number = self.numbers[row]
+        where = f"{'row' if self.has_cells else 'entry'} {number}"
+        if column is not None:
+            name = self.columns[column]
+            where = f"{letters(column)}{number} ({name})" if self.has_cells else f"{where} ({name})"
+        self.problems.append(Problem(number, where, message, doubt))
+
+    def add(self, number: int, cells: list[str], limit: int | None) -> bool:
+        """Add a row unless it is empty, and return whether it was added."""
+        if not any(map(str.strip, cells)):
+            return False
+        if len(self.rows) == limit:
+            raise DataError(f"{self.path} has more than the limit of {limit:,} rows. Split it.")
+        width = len(self.columns)
+        self.rows.append(cells[:width] + [""] * (width - len(cells)))
+        self.numbers.append(number)
+        if any(map(str.strip, cells[width:])):
+            remedy = "Put double quotes around a cell that holds the separator, or name the column."
+            self.report(len(self.rows) - 1, None, f"It has more cells than the header. {remedy}")
+        return True
+
+
+def header_of(rows: Sequence[Sequence[str]], required: Sequence[str]) -> tuple[tuple[int, int], int]:
+    """Return how well the best of the first rows serves as a header, and its place."""
+    wanted, best, place = set(map(key, required)), (0, 0), 0
+    for number, row in enumerate(rows[:HEADER_WITHIN]):
+        names = [key(cell[:200]) for cell in row if cell.strip()]
+        found = len(wanted.intersection(names))
+        if found > best[0] or (not best[1] and names):
+            best, place = (found, len(names)), number
+    return best, place
+
+
+def named_columns(header: Sequence[str]) -> list[str]:
+    """Return a header with a name for each column that has none."""
+    return [cell.strip() or f"column {letters(place)}" for place, cell in enumerate(header)]

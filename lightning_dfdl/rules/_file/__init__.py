@@ -1,0 +1,1 @@
+"""Rule files. ``docs/rule-files.md`` is their specification."""

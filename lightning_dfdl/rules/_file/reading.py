@@ -1,0 +1,242 @@
+"""From the rows of a rule file to rules, with every problem noted at its cell."""
+
+import difflib
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from lightning_dfdl._files import StrPath
+from lightning_dfdl._sheets.numbers import parse_number
+from lightning_dfdl._sheets.sheet import Problem, Sheet, key, listing, typed_cell_problem
+from lightning_dfdl.errors import DataError, DFDLError, RuleError, suggest
+from lightning_dfdl.rules._file.counterfactual import parse_generator
+from lightning_dfdl.rules._file.table import COLUMNS, MAX_RULES, read_table
+from lightning_dfdl.rules._file.then import ThenReader, then_text
+from lightning_dfdl.rules._file.when import parse_field, parse_kind, parse_matcher
+from lightning_dfdl.rules._outputs import OutputSpace
+from lightning_dfdl.rules.consequences import SUM_TOLERANCE, AnyOf, Part, parts_of
+from lightning_dfdl.rules.rule import Rule
+
+T = TypeVar("T")
+_SHARED = ("field", "match", "value", "counterfactual", "applies_to")  # stated once for all the rows of a rule
+
+
+@dataclass
+class RuleFile:
+    """What could be read of a file, and what could not."""
+
+    path: StrPath
+    rules: list[Rule]
+    problems: list[Problem]
+
+    def checked(self) -> list[Problem]:
+        """Raise an error that lists every problem, or else return the mere doubts."""
+        if not all(problem.doubt for problem in self.problems):
+            raise RuleError(listing(self.path, self.problems))
+        if not self.rules:
+            raise RuleError(f"{self.path} holds no rules. Add a row below the header.")
+        return self.problems
+
+
+@dataclass
+class _Group:
+    name: str
+    rows: list[int] = field(default_factory=list)
+    stated: float = 0.0  # the sum of the probabilities that are written out
+
+
+def read_rules(
+    path: StrPath, labels: Sequence[str] | None, concepts: Mapping[str, Any], *, multilabel: bool
+) -> RuleFile:
+    """Read a file. Without ``labels``, the names in ``then`` go unchecked."""
+    space = None
+    if labels is not None:
+        space = OutputSpace(labels, concepts, labels, multilabel=multilabel, threshold=0.5, outputs="logits")
+    reader = _Reader(read_table(path), space)
+    rules = [rule for group in reader.groups() if (rule := reader.rule(group)) is not None]
+    return RuleFile(path, rules, list(dict.fromkeys(reader.sheet.problems)))
+
+
+class _Reader:
+    def __init__(self, sheet: Sheet, space: OutputSpace | None) -> None:
+        self.sheet, self._space = sheet, space
+        self._then = ThenReader(None if space is None else space.concepts)
+        self._places = {name: place for name in COLUMNS if (place := sheet.find(name)) is not None}
+        used = [place for place in range(len(sheet.columns)) if place not in self._places.values()]
+        self._notes = {
+            sheet.columns[place]: place
+            for place in used
+            if not sheet.columns[place].startswith("column ") or any(row[place].strip() for row in sheet.rows)
+        }
+        unused = [
+            name
+            for name in COLUMNS
+            if name not in self._places or not any(self._cell(n, name) for n in range(len(sheet.rows)))
+        ]
+        for name in self._notes:
+            sheet.find(name)  # refuses two columns of one name
+            for near in difflib.get_close_matches(key(name), unused, n=1, cutoff=0.8):
+                sheet.problems.append(Problem(0, "header", f"{name!r} is kept as a note. Did you mean {near!r}?", True))
+
+    def _raw(self, row: int, name: str) -> str:
+        return self.sheet.rows[row][self._places[name]] if name in self._places else ""
+
+    def _cell(self, row: int, name: str) -> str:
+        return self._raw(row, name).strip()
+
+    def _report(self, row: int, name: str, message: str, *, doubt: bool = False) -> None:
+        self.sheet.report(row, self._places.get(name), message, doubt=doubt)
+
+    def _attempt(self, row: int, name: str, parse: Callable[[], T], *, textual: bool = False) -> T | None:
+        kind = self.sheet.typed.get((row, self._places.get(name, -1)))
+        try:
+            if kind is not None and (kind != "number" or textual):
+                raise DataError(typed_cell_problem(kind, self._cell(row, name)))
+            return parse()
+        except DFDLError as error:
+            self._report(row, name, str(error))
+            return None
+
+    def _probability(self, row: int) -> float:
+        text = self._cell(row, "probability")
+        value = parse_number(text, decimal_comma="," in text) if text else 1.0
+        if not 0 <= value <= 1:
+            hint = f"Did you mean {text}%?" if 1 < value <= 100 and "%" not in text else "Write 0 to 1, or 0% to 100%."
+            raise RuleError(f"{text} is not a probability. {hint}")
+        return value
+
+    def _continues(self, row: int, group: _Group) -> bool:
+        """A row with no name belongs to the rule above if it is what remains of merged cells."""
+        own = [(self._cell(row, name), self._cell(group.rows[0], name)) for name in ("field", "match", "value")]
+        if not any(text for text, _ in own):
+            return bool(self._cell(row, "then"))
+        return 0 < group.stated < 1 - SUM_TOLERANCE and all(text in ("", above) for text, above in own)
+
+    def groups(self) -> list[_Group]:
+        groups: list[_Group] = []
+        by_name: dict[str, _Group] = {}
+        group = None
+        for row, cells in enumerate(self.sheet.rows):
+            if not any(map(str.strip, cells)) or (
+                cells[0].lstrip().startswith("#") and not any(map(str.strip, cells[1:]))
+            ):
+                continue
+            name = self._cell(row, "name")
+            if name in by_name:
+                group = by_name[name]
+            elif name or group is None or not self._continues(row, group):
+                groups.append(group := _Group(name))
+                if name:
+                    by_name[name] = group
+                if len(groups) > MAX_RULES:
+                    raise DataError(f"{self.sheet.path} has more than the limit of {MAX_RULES:,} rules. Split it.")
+            group.rows.append(row)
+            if self._cell(row, "probability"):
+                group.stated += self._attempt(row, "probability", lambda: self._probability(row)) or 0.0  # noqa: B023
+        self._name_the_rest(groups, set(by_name))
+        return groups
+
+    def _name_the_rest(self, groups: list[_Group], taken: set[str]) -> None:
+        """Names come from the content, so that they outlive sorting and new rows."""
+        counts: Counter[str] = Counter()
+        for group in (group for group in groups if not group.name):
+            field_name, match, value = (self._cell(group.rows[0], name) for name in ("field", "match", "value"))
+            stem = " ".join(f"{field_name} {match.casefold()} {value[:200]}".split())[:60].strip()
+            while not group.name or group.name in taken:
+                counts[stem] += 1
+                group.name = f"{stem} ({counts[stem]})" if counts[stem] > 1 else stem
+            taken.add(group.name)
+
+    def _stating_row(self, group: _Group, name: str) -> int:
+        """Return the row of a rule that fills a shared cell, and note those that say otherwise."""
+        filled = [row for row in group.rows if self._cell(row, name)] or group.rows[:1]
+        fold = str.casefold if name in ("match", "applies_to") else str
+        for row in filled[1:]:
+            if fold(self._cell(row, name)) != fold(self._cell(filled[0], name)):
+                first = self.sheet.numbers[filled[0]]
+                self._report(
+                    row, name, f"It differs from row {first}, which has the same name. Make them equal, or rename one."
+                )
+        return filled[0]
+
+    def _matcher(self, rows: dict[str, int]) -> Any:
+        kind = self._attempt(rows["match"], "match", lambda: parse_kind(self._cell(rows["match"], "match")))
+        where = self._attempt(rows["field"], "field", lambda: parse_field(self._cell(rows["field"], "field")))
+        value, comma = self._raw(rows["value"], "value"), self.sheet.decimal_comma
+        if kind is None:
+            return None
+        if kind == "regex" and value.strip() and value != value.strip():
+            self._report(
+                rows["value"],
+                "value",
+                "The space at its start or end is part of the regex. Remove it, or write [ ].",
+                doubt=True,
+            )
+        return self._attempt(
+            rows["value"], "value", lambda: parse_matcher(kind, value, where, decimal_comma=comma), textual=True
+        )
+
+    def _consequences(self, group: _Group) -> Any:
+        """Rows that name one concept share out the probability. Any other row adds a consequence of its own."""
+        shares: dict[str, float] = {}
+        others: list[Part] = []
+        before, last = len(self.sheet.problems), group.rows[0]
+        for row in group.rows:
+            parts = self._attempt(row, "then", lambda: self._then.parts(self._cell(row, "then")))  # noqa: B023
+            probability = self._attempt(row, "probability", lambda: self._probability(row))  # noqa: B023
+            if parts is None or probability is None:
+                continue
+            if len(parts) == 1 and isinstance(parts[0], AnyOf) and len(parts[0].concepts) == 1:
+                if parts[0].concepts[0] in shares:
+                    self._report(row, "then", "An earlier row of this rule names it too. Remove one of them.")
+                shares[parts[0].concepts[0]], last = probability, row
+            elif probability == 1:
+                others += parts
+            else:
+                self._report(
+                    row, "probability", "Only a row that names one label or concept takes a probability. Empty it."
+                )
+        if len(self.sheet.problems) > before:
+            return None
+        total = math.fsum(shares.values())
+        if shares and abs(total - 1) > SUM_TOLERANCE:
+            remedy = "Add a row of the same name for the rest" if total < 1 else "Lower them, or rename a row"
+            self._report(
+                last, "probability", f"The probabilities of {group.name!r} sum to {total:g}, not to 1. {remedy}."
+            )
+            return None
+        then = [*([shares] if len(shares) > 1 else shares), *others]
+        if self._space is not None:
+            for problem in (problem for part in parts_of(then) for problem in self._space.problems_of(part)):
+                self._report(last, "then", problem)
+        return then[0] if len(then) == 1 else then
+
+    def _reach(self, row: int) -> Any:
+        text = self._cell(row, "applies_to").casefold()
+        if text not in ("", "all", "matching"):
+            raise RuleError(f"{text!r} is not known. {suggest(text, ['matching', 'all'])}")
+        return text or None
+
+    def rule(self, group: _Group) -> Rule | None:
+        rows = {name: self._stating_row(group, name) for name in _SHARED}
+        matcher, then = self._matcher(rows), self._consequences(group)
+        reach = self._attempt(rows["applies_to"], "applies_to", lambda: self._reach(rows["applies_to"]))
+        text, comma = self._cell(rows["counterfactual"], "counterfactual"), self.sheet.decimal_comma
+        generator = self._attempt(
+            rows["counterfactual"], "counterfactual", lambda: parse_generator(text, matcher, decimal_comma=comma)
+        )
+        if matcher is None or then is None:
+            return None
+        remarks = [
+            {"source": self._cell(row, "source")}
+            | {name: self.sheet.rows[row][place].strip() for name, place in self._notes.items()}
+            for row in group.rows
+        ]
+        merged = {name: "; ".join(dict.fromkeys(filter(None, (row[name] for row in remarks)))) for name in remarks[0]}
+        rule = Rule(group.name, matcher, then, generator, applies_to=reach, source=merged.pop("source"), notes=merged)
+        if len(remarks) > 1:  # so that writing puts each row's source and notes back on that row
+            said = (then_text(self._then.parts(self._cell(row, "then"))) for row in group.rows)
+            vars(rule)["_rows"] = dict(zip(said, remarks, strict=True))
+        return rule

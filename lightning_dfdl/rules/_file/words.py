@@ -1,0 +1,39 @@
+"""Lists inside one cell. Double quotes keep an item whole, and ``""`` inside them is one quotation mark."""
+
+import re
+from collections.abc import Iterable
+
+_QUOTED = r'"(?:[^"]|"")*"'
+LIST = r"[,;|\n\r]"
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Split at a pattern, but not inside quotes that open an item. The pieces keep their quotes."""
+    pieces, start = [], 0
+    for found in re.finditer(rf"(?<![^\s,;|/:=]){_QUOTED}|({separator})", text, re.IGNORECASE):
+        if found.group(1) is not None:
+            pieces.append(text[start : found.start()])
+            start = found.end()
+    return [piece.strip() for piece in [*pieces, text[start:]]]
+
+
+def unquoted(item: str) -> str:
+    """Return an item without the quotes around it."""
+    return item[1:-1].replace('""', '"') if re.fullmatch(_QUOTED, item) else item
+
+
+def items(text: str) -> list[str]:
+    """Return the items of a list whose separators are commas, semicolons, bars or line breaks."""
+    return [unquoted(piece) for piece in split(text, LIST) if piece]
+
+
+def quoted(item: object, special: str = r"[,;|/:=\n\r]") -> str:
+    """Put quotes around an item if it would not be read back whole."""
+    text = str(item)
+    plain = text and text == text.strip() and '"' not in text and not re.search(special, text, re.IGNORECASE)
+    return text if plain else '"' + text.replace('"', '""') + '"'
+
+
+def joined(values: Iterable[object]) -> str:
+    """Return a list as the text of a cell."""
+    return ", ".join(map(quoted, values))
