@@ -2,7 +2,7 @@
 
 import typer
 
-from lightning_dfdl.cli import recipes
+from lightning_dfdl.cli import audit, certify, recipes, report, rules
 from lightning_dfdl.reporting.terminal import mistakes_as_messages
 
 app = typer.Typer(
@@ -14,6 +14,10 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(recipes.run)
 app.command()(recipes.recipes)
+app.add_typer(rules.app, name="rules")
+app.command()(audit.audit)
+app.command()(report.report)
+app.command()(certify.certify)
 
 
 def main() -> None:

@@ -1,0 +1,36 @@
+"""Finished results of a long benchmark, one JSON line each under ``runs/``, so that it can be stopped and resumed."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+
+class Ledger:
+    """Runs each job once, and remembers the rows that it returned."""
+
+    def __init__(self, name: str) -> None:
+        self._path = Path("runs") / "benchmarks" / f"{name}.jsonl"
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch()
+
+    def _entries(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self._path.read_text().splitlines()]
+
+    def once(self, job: Callable[[], list[dict[str, Any]]], **key: Any) -> None:
+        """Run a job, unless one with this key has finished."""
+        if all(entry["key"] != key for entry in self._entries()):
+            line = json.dumps({"key": key, "rows": job()})
+            with self._path.open("a") as file:
+                file.write(line + "\n")
+
+    def frame(self) -> pd.DataFrame:
+        """Return every row, with its job's key."""
+        return pd.DataFrame([{**row, **entry["key"]} for entry in self._entries() for row in entry["rows"]])
+
+
+def spread(values: Any, digits: int = 3) -> str:
+    """Return the mean and the standard deviation over seeds."""
+    return f"{values.mean():.{digits}f}" + (f" ± {values.std():.{digits}f}" if len(values) > 1 else "")

@@ -1,0 +1,93 @@
+"""Does the search fail safely when rules are wrong, and which sampler finds good values soonest?"""
+
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import optuna
+import pandas as pd
+import typer
+
+from benchmarks.ledger import Ledger, spread
+from benchmarks.youtube import (
+    LABELS,
+    OUT,
+    STEPS,
+    BagOfWords,
+    Task,
+    data_folder,
+    trained,
+    trainer_options,
+    write_rule_file,
+)
+from lightning_dfdl import DFDLWarning, RuleSet, search
+from lightning_dfdl.reporting.terminal import print_table
+from lightning_dfdl.tasks import recipe
+from lightning_dfdl.tuning._book import RANDOM_TRIALS
+
+SEEDS, RULES, TRIALS = range(5), 7, 12
+SAMPLERS: dict[str, Any] = {
+    "GP": partial(optuna.samplers.GPSampler, n_startup_trials=RANDOM_TRIALS),
+    "TPE": partial(optuna.samplers.TPESampler, n_startup_trials=RANDOM_TRIALS),
+    "random": optuna.samplers.RandomSampler,
+}
+
+
+def rules_with(folder: Path, flipped_share: float, seed: int) -> RuleSet:
+    """Of 7 rules, 10% and 30% round to 1 and 2."""
+    flipped = np.random.default_rng(seed).permutation(RULES)[: round(flipped_share * RULES)]
+    return RuleSet.from_file(write_rule_file(folder, OUT / "youtube-flipped.csv", frozenset(flipped.tolist())), LABELS)
+
+
+def searched(task: Task, rules: RuleSet, seed: int, sampler: Any = None) -> tuple[pd.DataFrame, dict[str, float]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        make_model = partial(BagOfWords, len(task.vocabulary))
+        options: dict[str, Any] = {"seeds": [seed], "seed": seed, "sampler": sampler, "directory": scratch}
+        best = search(
+            make_model, task.data(rules, seed), rules, "val_acc", "max", TRIALS, trainer_options(STEPS), **options
+        )
+        assert best.baseline is not None
+        models = {"baseline": best.baseline.checkpoint, "searched": best.checkpoint}
+        scores = {
+            name: task.accuracy(BagOfWords.load_from_checkpoint(path), task.test) for name, path in models.items()
+        }
+    return best.to_frame(), scores | {"alpha": best.alpha}
+
+
+def safety(folder: Path, share: float, seed: int) -> list[dict[str, Any]]:
+    task, rules = Task.of(folder, seed), rules_with(folder, share, seed)
+    return [
+        searched(task, rules, seed)[1] | {"fixed": task.accuracy(trained(task, rules, seed, 0.2, STEPS), task.test)}
+    ]
+
+
+def progress(folder: Path, sampler: str, seed: int) -> list[dict[str, Any]]:
+    trials, _ = searched(Task.of(folder, seed), rules_with(folder, 0, seed), seed, SAMPLERS[sampler](seed=seed))
+    return [{"trials": n, "best": best} for n, best in enumerate(trials["metric"].cummax(), 1)]
+
+
+def main(part: Annotated[str, typer.Argument(help="safety or samplers.")] = "safety") -> None:
+    warnings.simplefilter("ignore", DFDLWarning)
+    folder, ledger = data_folder(), Ledger(f"youtube_{recipe.choose('PART', part, ['safety', 'samplers'])[0]}")
+    if part == "samplers":
+        for seed in range(100, 105):
+            for sampler in SAMPLERS:
+                ledger.once(partial(progress, folder, sampler, seed), sampler=sampler, seed=seed)
+        table = ledger.frame().pivot_table("best", "trials", "sampler", aggfunc=partial(spread, digits=4))
+        print_table(table.reset_index(), "Best validation accuracy so far")
+        return
+    for seed in SEEDS:
+        for share in (0.0, 0.1, 0.3, 1.0):
+            ledger.once(partial(safety, folder, share, seed), flipped=share, seed=seed)
+    frame = ledger.frame()
+    frame = frame.assign(**{f"{name} - baseline": frame[name] - frame["baseline"] for name in ("searched", "fixed")})
+    table = frame.drop(columns=["seed", "alpha"]).groupby("flipped").agg(spread)
+    table["chose alpha = 0"] = frame["alpha"].eq(0).groupby(frame["flipped"]).sum()
+    print_table(table.reset_index(), "Test accuracy")
+
+
+if __name__ == "__main__":
+    recipe.run(main)

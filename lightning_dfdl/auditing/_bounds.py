@@ -1,0 +1,43 @@
+"""Exact confidence bounds on adherence."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules._adherence import OBEYED, ROWS, Tally
+from lightning_dfdl.rules._outputs import Ints
+
+
+def check_confidence(confidence: float) -> None:
+    """Refuse a level outside (0, 1)."""
+    if not 0 < confidence < 1:
+        raise SetupError(f"confidence is {confidence}. Give a level between 0 and 1, such as 0.95.")
+
+
+def _clopper_pearson(hits: int, rows: int, miss: float) -> tuple[float, float]:
+    low = special.betaincinv(hits, rows - hits + 1, miss / 2) if hits else 0.0
+    high = special.betaincinv(hits + 1, rows - hits, 1 - miss / 2) if hits < rows else 1.0
+    return float(low), float(high)
+
+
+def interval(tally: Tally, counts: Ints, number: int, confidence: float) -> tuple[float, float]:
+    """Return a two-sided interval that holds a rule's true adherence with at least this confidence.
+
+    A soft rule's adherence, 1 - TV, is the sum over its concepts of min(stated, frequency). That rises with each
+    frequency, so Clopper-Pearson bounds on them, with Bonferroni's correction, bound it.
+    """
+    own, demands = tally.of_rule(counts, number), tally.demands[number]
+    rows = int(own[ROWS])
+    if rows == 0:
+        return math.nan, math.nan
+    soft = [(stated[stated > 0], seen[stated > 0]) for stated, seen in tally.distributions(counts, number)]
+    hard = bool(demands.some_of or demands.unchanged or demands.none_of.any())
+    miss = (1 - confidence) / (hard + sum(len(stated) for stated, _ in soft))
+    pieces = [_clopper_pearson(int(own[OBEYED]), rows, miss)] if hard else []
+    for stated, seen in soft:
+        frequencies = np.array([_clopper_pearson(int(hits), rows, miss) for hits in seen])
+        pieces.append(np.minimum(stated[:, None], frequencies).sum(axis=0))
+    low, high = np.min(pieces, axis=0)
+    return float(low), float(high)

@@ -1,0 +1,245 @@
+"""The study: what to run next, and what came of it. Only rank 0 has one.
+
+Workers take turns under a file lock, and hold one more for each trial that they run. The system frees the locks of a
+killed process, so a running trial whose lock is free was interrupted, and is run again.
+"""
+
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import optuna
+from filelock import FileLock, Timeout
+from optuna.trial import FrozenTrial, TrialState
+
+from lightning_dfdl._files import check_version
+from lightning_dfdl.errors import DataError, SetupError
+from lightning_dfdl.tuning._choice import BASELINE, CONTROL, GUESS, SAMPLED, Choice, baseline_of, finished
+
+VERSION = 1
+KEY = "lightning_dfdl"
+RANDOM_TRIALS = 5  # the baseline and the guess among them
+_POLL_SECONDS = 0.5
+
+
+class Order(NamedTuple):
+    """One trial to run."""
+
+    number: int
+    role: str
+    alpha: float
+    beta: float
+    params: dict[str, Any]
+    folder: Path
+
+
+def default_sampler(seed: int) -> optuna.samplers.BaseSampler:
+    """Return the sampler that did best in ``benchmarks/youtube_search.py``."""
+    return optuna.samplers.GPSampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+
+
+def open_study(storage: Any, name: str, **options: Any) -> optuna.Study:
+    """Open or create a study. A plain path means an SQLite file."""
+    path = sqlite_path(storage)
+    try:
+        return optuna.create_study(
+            storage=f"sqlite:///{path}" if path else storage, study_name=name, load_if_exists=True, **options
+        )
+    except Exception as error:  # SQLAlchemy, Alembic and Optuna each have their own
+        raise DataError(
+            f"Cannot open the study in {storage}: {str(error).splitlines()[0]}. Name another file."
+        ) from error
+
+
+def sqlite_path(storage: Any) -> Path | None:
+    """Return the file behind a storage, if it is one."""
+    if not isinstance(storage, str | Path) or ("://" in str(storage) and not str(storage).startswith("sqlite:///")):
+        return None
+    return Path(str(storage).removeprefix("sqlite:///")).expanduser().resolve()
+
+
+def _counts(trial: FrozenTrial) -> bool:
+    return trial.state != TrialState.WAITING and not trial.user_attrs.get("interrupted")
+
+
+class Book:
+    """A study with its folder of checkpoints."""
+
+    def __init__(
+        self,
+        storage: Any,
+        name: str,
+        directory: Path | None,
+        choice: Choice,
+        identity: Mapping[str, Any],
+        space: dict[str, optuna.distributions.BaseDistribution],
+        guess: dict[str, Any],
+        sampler: Any,
+        pruner: Any,
+        seed: int,
+    ) -> None:
+        self._choice, self._space, self._guess, self._sampler, self._seed = choice, space, guess, sampler, seed
+        self.folder = self._folder(storage, name, directory)
+        self._turn = FileLock(self.folder / "study.lock")
+        with self._turn:
+            options = {"direction": choice.direction, "pruner": pruner or optuna.pruners.NopPruner()}
+            self.study = open_study(storage, name, sampler=sampler or default_sampler(seed), **options)
+            self._check({"version": VERSION, **asdict(choice), **identity}, storage)
+        self._trial: optuna.Trial | None = None
+        self._running: FileLock | None = None
+        self._asked = 0
+
+    @staticmethod
+    def _folder(storage: Any, name: str, directory: Path | None) -> Path:
+        path = sqlite_path(storage)
+        if storage is None:
+            (parent := directory or Path("dfdl_search")).mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix="study-", dir=parent)).resolve()
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        folder = (directory or (path.with_name(f"{path.name}.trials") if path else Path("dfdl_search"))) / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder.resolve()
+
+    def _check(self, ours: dict[str, Any], storage: Any) -> None:
+        theirs = self.study.user_attrs.get(KEY)
+        if theirs is None and not self.study.trials:
+            self.study.set_user_attr(KEY, ours)
+            return
+        remedy = "Its trials are not comparable with new ones. Name another storage or study_name."
+        if theirs is None:
+            raise DataError(f"The study in {storage} was not made by this search. {remedy}")
+        check_version(theirs.get("version"), VERSION, f"The study in {storage}")
+        for name in ours:
+            if theirs.get(name) != ours[name]:
+                what = "other rules" if name == "rules" else f"{name}={theirs.get(name)!r}, not {ours[name]!r}"
+                raise DataError(f"The study in {storage} was made with {what}. {remedy}")
+
+    def _lock(self, number: int) -> FileLock:
+        return FileLock(self.folder / f"trial-{number}.lock")
+
+    def _fail_the_abandoned(self) -> None:
+        for trial in self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            try:
+                with self._lock(trial.number).acquire(timeout=0):
+                    self._interrupt(optuna.Trial(self.study, trial._trial_id))
+            except Timeout:
+                continue
+
+    def _interrupt(self, trial: optuna.Trial) -> None:
+        trial.set_user_attr("interrupted", True)
+        self.study.tell(trial, state=TrialState.FAIL)
+        shutil.rmtree(self.folder / f"trial-{trial.number}", ignore_errors=True)
+
+    def _queue(self, trials: list[FrozenTrial], n_trials: int) -> None:
+        """Queue what must not be left to the sampler. It follows from the study alone, so a kill loses nothing."""
+        roles = [trial.user_attrs.get("role") for trial in trials if _counts(trial)]
+        repeated = {trial.user_attrs.get("repeats") for trial in trials}
+        lost = [
+            t
+            for t in trials
+            if t.user_attrs.get("interrupted") and t.number not in repeated and t.user_attrs.get("role") == SAMPLED
+        ]
+        best = self._choice.winner(trials) if finished(trials) else None
+        baseline = baseline_of(trials)
+        if BASELINE not in roles:
+            self.study.enqueue_trial(self._guess | {"alpha": 0.0}, {"role": BASELINE})
+        elif GUESS not in roles:
+            own = {} if baseline is None else baseline.params
+            self.study.enqueue_trial(own | self._guess, {"role": GUESS})
+        elif lost:
+            self.study.enqueue_trial(lost[0].params, {"role": SAMPLED, "repeats": lost[0].number})
+        elif len(roles) == n_trials - 1 and best and baseline and _own(best) != _own(baseline) and best.params["alpha"]:
+            # Else the rules would get the credit for a better learning rate.
+            self.study.enqueue_trial(best.params | {"alpha": 0.0}, {"role": CONTROL})
+
+    def next(self, n_trials: int) -> Order | None:
+        """Start a trial. At the end, wait for other workers' trials, and return ``None``."""
+        while True:
+            with self._turn:
+                self._fail_the_abandoned()
+                trials = self.study.get_trials(deepcopy=False)
+                running = [trial for trial in trials if trial.state == TrialState.RUNNING]
+                self._check_baseline(trials)
+                more = sum(map(_counts, trials)) < n_trials
+                # The other trials are judged against the baseline, and take the user's parameters from it.
+                if more and not any(trial.user_attrs.get("role") == BASELINE for trial in running):
+                    return self._start(trials, n_trials)
+                if not running:
+                    return None
+            time.sleep(_POLL_SECONDS)
+
+    def _check_baseline(self, trials: list[FrozenTrial]) -> None:
+        diverged = [t for t in trials if t.user_attrs.get("role") == BASELINE and t.user_attrs.get("diverged")]
+        if diverged and (self._choice.goal == "adherence"):
+            raise SetupError(
+                "The baseline diverged, so there is nothing for the tolerance to go by. Lower its learning rate."
+            )
+
+    def _start(self, trials: list[FrozenTrial], n_trials: int) -> Order:
+        if not any(trial.state == TrialState.WAITING for trial in trials):
+            self._queue(trials, n_trials)
+        done = sum(map(_counts, trials))
+        if self._sampler is None:  # a seed per trial, or a resumed search would repeat its first draws
+            self.study.sampler = default_sampler(int(np.random.SeedSequence([self._seed, done]).generate_state(1)[0]))
+        elif done != self._asked:
+            self._sampler.reseed_rng()
+        self._asked = done + 1
+        self._trial = trial = self.study.ask(self._space)
+        self._running = self._lock(trial.number)
+        self._running.acquire()
+        trial.set_user_attr("role", role := trial.user_attrs.get("role", SAMPLED))
+        params = dict(trial.params)
+        return Order(
+            trial.number, role, params.pop("alpha"), params.pop("beta"), params, self.folder / f"trial-{trial.number}"
+        )
+
+    def should_prune(self, metric: float, step: int) -> bool:
+        """Report a validation result. Only trials that the sampler chose are ever pruned."""
+        assert self._trial is not None
+        self._trial.report(self._choice.reported(metric), step)
+        return self._trial.user_attrs["role"] == SAMPLED and self._trial.should_prune()
+
+    def record(self, outcome: str, notes: dict[str, Any]) -> None:
+        """End the running trial as ``complete``, ``pruned`` or ``diverged``, and delete the losers' checkpoints."""
+        trial = self._trial
+        assert trial is not None
+        with self._turn:
+            baseline = baseline_of(self.study.get_trials(deepcopy=False))
+            value = math.nan
+            if outcome == "complete":
+                value = self._choice.value(
+                    notes["figures"], baseline.user_attrs["figures"] if baseline else notes["figures"]
+                )
+            diverged = outcome != "pruned" and not math.isfinite(value)
+            for name, note in ({"diverged": True} if diverged else notes).items():
+                trial.set_user_attr(name, note)
+            state = TrialState.FAIL if diverged else TrialState.PRUNED if outcome == "pruned" else TrialState.COMPLETE
+            self.study.tell(trial, value if state == TrialState.COMPLETE else None, state)
+            self._trial = None
+            self.release()
+            trials = self.study.get_trials(deepcopy=False)
+            kept = {self._choice.winner(trials).number} if finished(trials) else set()
+            for other in trials:
+                if other.state.is_finished() and other.number not in kept and other.user_attrs.get("role") != BASELINE:
+                    shutil.rmtree(self.folder / f"trial-{other.number}", ignore_errors=True)
+
+    def release(self) -> None:
+        """Give up the running trial, if there is one. It is run again when the search resumes."""
+        with self._turn:
+            if self._trial is not None:
+                self._interrupt(self._trial)
+            if self._running is not None:
+                self._running.release()
+                Path(self._running.lock_file).unlink(missing_ok=True)
+            self._trial = self._running = None
+
+
+def _own(trial: FrozenTrial) -> dict[str, Any]:
+    return {name: value for name, value in trial.params.items() if name not in ("alpha", "beta")}

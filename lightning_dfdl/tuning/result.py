@@ -1,0 +1,166 @@
+"""What a search found."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import optuna
+import pandas as pd
+from optuna.trial import FrozenTrial
+
+from lightning_dfdl._files import StrPath, check_version
+from lightning_dfdl.errors import DataError
+from lightning_dfdl.reporting.terminal import cell
+from lightning_dfdl.training import DomainFaithfulCallback
+from lightning_dfdl.tuning._book import KEY, VERSION
+from lightning_dfdl.tuning._choice import Choice, adherence_of, finished
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One finished trial, at its best validation result. Figures are means over the seeds, and NaN for no data."""
+
+    number: int
+    alpha: float
+    beta: float
+    params: dict[str, Any]
+    metric: float
+    adherence: float
+    counterfactual_adherence: float
+    checkpoint: Path  # of the first seed
+
+    @classmethod
+    def _of(cls, trial: FrozenTrial, folder: Path) -> "Trial":
+        params, figures = dict(trial.params), trial.user_attrs["figures"]
+        alpha, beta = params.pop("alpha"), params.pop("beta")
+        shown = {name: math.nan if value is None else value for name, value in figures.items() if name != "objective"}
+        return cls(
+            trial.number, alpha, beta, params, checkpoint=checkpoint_of(folder / f"trial-{trial.number}", 0), **shown
+        )
+
+
+def checkpoint_of(trial_folder: Path, run: int) -> Path:
+    """Return where a trial keeps the best checkpoint of one of its runs."""
+    return trial_folder / f"best-{run}.ckpt"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SearchResult:
+    """The winner beside the baseline.
+
+    Attributes:
+        winner: The chosen trial. It has ``alpha == 0`` when the rules did not help.
+        baseline: The first trial, without rules, or ``None`` if it diverged.
+        study: The Optuna study. Ranks other than 0 hold a copy in memory.
+        label_agreement: Per rule that has data, the adherence that the validation labels would score, lowest first.
+    """
+
+    winner: Trial
+    baseline: Trial | None
+    study: optuna.Study
+    label_agreement: dict[str, float]
+    _make_callback: Callable[[float, float], DomainFaithfulCallback] = field(kw_only=True)
+
+    @property
+    def alpha(self) -> float:
+        """The winner's alpha."""
+        return self.winner.alpha
+
+    @property
+    def beta(self) -> float:
+        """The winner's beta."""
+        return self.winner.beta
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The winner's values of the user's own parameters."""
+        return dict(self.winner.params)
+
+    @property
+    def checkpoint(self) -> Path:
+        """The winner's checkpoint, which loads into the plain module."""
+        return self.winner.checkpoint
+
+    @property
+    def helped(self) -> bool:
+        """Whether a trial with rules beat those without."""
+        return self.alpha > 0
+
+    @property
+    def callback(self) -> DomainFaithfulCallback:
+        """A new callback with the winner's settings."""
+        return self._make_callback(self.alpha, self.beta)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return one row per trial."""
+        return _frame(self.study)
+
+    def plot(self, path: StrPath | None = None) -> "Figure":
+        """Draw each trial's metric against its adherence, and save that if a path is given."""
+        from lightning_dfdl.reporting import plots
+
+        figure = plots.trade_off(self.to_frame())
+        if path is not None:
+            plots.save(figure, path)
+        return figure
+
+    def __repr__(self) -> str:
+        monitor, lines = self.study.user_attrs[KEY]["monitor"], []
+        for name, trial in (("winner", self.winner), ("baseline", self.baseline)):
+            if trial is not None:
+                shown = {"alpha": trial.alpha, "beta": trial.beta, **trial.params, monitor: trial.metric}
+                shown |= {"adherence": trial.adherence, "on counterfactuals": trial.counterfactual_adherence}
+                lines.append(f"{name}: " + ", ".join(f"{key} {cell(value, 'no data')}" for key, value in shown.items()))
+        return "\n".join(lines if self.helped else [*lines, self._verdict()])
+
+    def _verdict(self) -> str:
+        worst = [(name, share) for name, share in self.label_agreement.items() if share < 1][:_MOST_NAMED]
+        verdict = "The rules did not help: no trial with them beat training without, so alpha is 0."
+        if not worst:
+            return f"{verdict} The validation labels contradict none of them."
+        listed = ", ".join(f"{name!r} ({share:.0%} agreement)" for name, share in worst)
+        return f"{verdict} The validation labels contradict most: {listed}."
+
+
+def _state(trial: FrozenTrial) -> str:
+    return next((name for name in ("diverged", "interrupted") if trial.user_attrs.get(name)), trial.state.name.lower())
+
+
+def _frame(study: optuna.Study) -> pd.DataFrame:
+    stored, trials = study.user_attrs[KEY], study.get_trials(deepcopy=False)
+    choice = Choice(stored["monitor"], stored["mode"], stored["goal"], stored["tolerance"])
+    winner = choice.winner(trials).number if finished(trials) else None
+    return pd.DataFrame(
+        {
+            "trial": trial.number,
+            "role": trial.user_attrs.get("role", ""),
+            "state": _state(trial),
+            "alpha": math.nan,
+            "beta": math.nan,
+            **trial.params,
+            "metric": trial.user_attrs.get("figures", {}).get("metric", math.nan),
+            "adherence": adherence_of(trial.user_attrs.get("figures", {})),
+            "winner": trial.number == winner,
+        }
+        for trial in trials
+    )
+
+
+def read_trials(path: StrPath, study_name: str | None = None) -> pd.DataFrame:
+    """Return ``SearchResult.to_frame()`` of a stored search. The name may be left out if the file holds one study."""
+    if not Path(path).is_file():
+        raise DataError(f"There is no file {path}. Name the storage of a search.")
+    try:
+        study = optuna.load_study(study_name=study_name, storage=f"sqlite:///{Path(path).resolve()}")
+        version, _ = study.user_attrs[KEY]["version"], study.trials[0]
+    except Exception as error:  # SQLAlchemy, Alembic and Optuna each have their own
+        raise DataError(f"{path} does not hold exactly one search with trials. Name the storage of one.") from error
+    check_version(version, VERSION, str(path))
+    return _frame(study)
