@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import pandas as pd
 import typer
 
-from lightning_dfdl._files import write_text
+from lightning_dfdl._files import replacing, write_text
 from lightning_dfdl.errors import SetupError, suggest
 from lightning_dfdl.reporting.terminal import mistakes_as_messages, print_table
 
@@ -18,6 +18,7 @@ Out = Annotated[Path, typer.Option(help="Folder for the results.", file_okay=Fal
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.", min=0)]
 Accelerator = Annotated[str, typer.Option(help="Lightning's accelerator: auto, cpu, gpu or mps.")]
 Devices = Annotated[int, typer.Option(help="Number of devices.", min=1)]
+Search = Annotated[int, typer.Option(help="Search alpha and beta in this many trials first.", min=0)]
 Quick = Annotated[bool, typer.Option("--quick", help="A smoke run of under a minute. Its figures mean nothing.")]
 
 
@@ -69,6 +70,13 @@ def choose(option: str, text: str, known: Iterable[str]) -> list[str]:
         if name.casefold() not in by_folded:
             raise SetupError(f"{option} has no choice {name!r}. {suggest(name, by_folded.values())}")
     return list(dict.fromkeys(by_folded[name.casefold()] for name in names))
+
+
+def prepare(out: Path) -> None:
+    """Make sure that results can be written, before any time goes into them."""
+    with replacing(out / ".writable") as scratch:
+        scratch.touch()
+    (out / ".writable").unlink(missing_ok=True)
 
 
 def finish(out: Path, title: str, table: pd.DataFrame, settings: Mapping[str, Any]) -> None:

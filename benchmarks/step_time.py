@@ -1,0 +1,140 @@
+"""A training step with the plugin, against a hand-written module with the same loss. Run it on a quiet machine.
+
+The hand-written module is a strong one: it edits the whole batch at once on the device, trains its head with the
+model's own optimizer, and logs only its task loss. Times include loading the batch.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import lightning as L
+import numpy as np
+import pandas as pd
+import torch
+import torchvision
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.ledger import spread
+from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet
+from lightning_dfdl.reporting.terminal import print_table
+from lightning_dfdl.tasks import recipe
+
+ALPHA, BETA, CLASSES, MARK, WARM_UP = 0.2, 0.5, 4, 7, 3
+
+
+class Plain(L.LightningModule):
+    def __init__(self, trunk: nn.Module, width: int) -> None:
+        super().__init__()
+        self.trunk, self.out = copy.deepcopy(trunk), nn.Linear(width, CLASSES)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss = F.cross_entropy(self.out(self.trunk(batch[0])), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=1e-4)
+
+
+class HandWritten(Plain):
+    def __init__(self, trunk: nn.Module, width: int) -> None:
+        super().__init__(trunk, width)
+        self.head = nn.Linear(width, CLASSES)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        x, y = batch
+        made, wanted = x.clone(), torch.ones_like(y)
+        made.flatten(1)[:, 0] = MARK
+        z, z_made = self.trunk(x), self.trunk(made)
+        loss = F.cross_entropy(self.out(z), y)
+        self.log("loss", loss)
+        rule = F.cross_entropy(self.head(z_made), wanted) + F.cross_entropy(self.out(z_made), wanted)
+        return (1 - ALPHA) * loss + ALPHA * (BETA * F.cross_entropy(self.head(z), y) + (1 - BETA) * rule)
+
+
+def marked(x: Tensor, rng: np.random.Generator) -> Tensor:
+    x.view(-1)[0] = MARK
+    return x
+
+
+RULES = RuleSet([Rule("mark", lambda x: x.view(-1)[0].item() == MARK, "1", marked)], labels=range(CLASSES))
+
+
+class Clock(L.Callback):
+    """Notes when each step ends."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        self.ends.append(time.perf_counter())
+
+    def median_ms(self) -> float:
+        return 1000 * float(np.median(np.diff(self.ends[WARM_UP - 1 :])))
+
+
+class Bert(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
+        self.bert = transformers.BertModel(transformers.BertConfig(vocab_size=8000, **sizes))
+
+    def forward(self, tokens: Tensor) -> Any:
+        return self.bert(tokens).pooler_output
+
+
+def resnet() -> nn.Module:
+    network: Any = torchvision.models.resnet18()
+    network.fc = nn.Identity()
+    return nn.Sequential(network)
+
+
+@dataclass(frozen=True)
+class Case:
+    trunk: Callable[[], nn.Module]
+    width: int
+    inputs: Callable[[int], Tensor]
+    batch_size: int
+    steps: int
+
+
+CASES = {
+    "tiny MLP": Case(lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32, lambda n: torch.randn(n, 16), 32, 300),
+    "small BERT": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 64)), 16, 10),
+    "ResNet-18": Case(resnet, 512, lambda n: torch.randn(n, 3, 32, 32), 16, 5),
+}
+
+
+def step_ms(module: L.LightningModule, data: Any, *callbacks: L.Callback) -> float:
+    """Return the median time of a step over one epoch."""
+    clock = Clock()
+    options = recipe.trainer_options("cpu", 1)
+    L.Trainer(max_epochs=1, callbacks=[*callbacks, clock], enable_progress_bar=False, **options).fit(module, data)
+    return clock.median_ms()
+
+
+def main(rounds: int = 5) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    table = []
+    for name, case in CASES.items():
+        count, trunk = case.batch_size * (case.steps + WARM_UP), case.trunk()
+        loader = DataLoader(TensorDataset(case.inputs(count), torch.randint(CLASSES, (count,))), case.batch_size)
+        data, times = RuleAugmentDataModule(loader, RULES), []
+        for _ in range(rounds):
+            theirs = step_ms(HandWritten(trunk, case.width), loader)
+            times.append((theirs, step_ms(Plain(trunk, case.width), data, DomainFaithfulCallback(RULES, ALPHA, BETA))))
+        hand, ours = (pd.Series(column) for column in zip(*times, strict=True))
+        figures = {"by hand, ms": hand, "plugin, ms": ours, "more, ms": ours - hand, "ratio": ours / hand}
+        table.append({"model": name, "batch": case.batch_size, **{key: spread(v, 2) for key, v in figures.items()}})
+    print_table(pd.DataFrame(table), f"Median step time, over {rounds} alternating rounds")
+
+
+if __name__ == "__main__":
+    recipe.run(main)
