@@ -103,7 +103,7 @@ def main(
     ledger = Ledger("racing")
     jobs = {
         "curves": [(name, seed, 100) for seed in range(5) for name in ("baseline", "steer-back", "ra-wcr")],
-        "extras": [(name, seed, 100) for name in ("stable-baselines3", "steering-only", "never") for seed in range(3)],
+        "extras": [(name, seed, 100) for seed in range(3) for name in ("stable-baselines3", "steering-only", "never")],
         "long": [(name, 0, 750) for name in ("steer-back", "baseline")],
         "report": [],
     }[recipe.choose("PART", part, ["curves", "extras", "long", "report"])[0]]

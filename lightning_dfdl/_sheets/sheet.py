@@ -52,6 +52,11 @@ def key(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def composed(text: str) -> str:
+    """Return text with its accents in one form. macOS often saves the other, which looks the same."""
+    return unicodedata.normalize("NFC", text)
+
+
 def letters(column: int) -> str:
     """Return a column's name in a spreadsheet: A, B, ... Z, AA."""
     return (letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
@@ -101,7 +106,7 @@ class Sheet:
         if len(self.rows) == limit:
             raise DataError(f"{self.path} has more than the limit of {limit:,} rows. Split it.")
         width = len(self.columns)
-        self.rows.append(cells[:width] + [""] * (width - len(cells)))
+        self.rows.append([composed(cell) for cell in cells[:width]] + [""] * (width - len(cells)))
         self.numbers.append(number)
         if any(map(str.strip, cells[width:])):
             remedy = "Put double quotes around a cell that holds the separator, or name the column."

@@ -1,5 +1,6 @@
 """Tables, messages and progress bars in the terminal. Users' text is never read as markup or escape codes."""
 
+import io
 import math
 import re
 import sys
@@ -65,6 +66,8 @@ def progress_bar(*, enabled: bool = True) -> Progress:
 @contextmanager
 def mistakes_as_messages() -> Iterator[None]:
     """End the program with status 2 and no traceback when the user has made a mistake."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a character must not end the run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except DFDLError as error:

@@ -194,7 +194,7 @@ class Regex(Matcher):
 
 def _spellings(value: Any) -> set[Hashable]:
     """Return what a record may hold for ``value``. Text equals text exactly, and a number by its value."""
-    spellings = {value, str(value)}
+    spellings = {value, str(value), *(unicodedata.normalize(form, str(value)) for form in ("NFC", "NFD"))}
     if str(value).casefold() in ("true", "false"):
         return spellings | {str(value).casefold() == "true"}
     try:

@@ -77,6 +77,7 @@ AS_PEOPLE_SAVE = {
     "UTF-16": lambda: saved(name="rules.txt", encoding="utf-16", delimiter="\t"),
     "UTF-16 without a mark": lambda: saved(encoding="utf-16-le"),
     "Windows-1252": lambda: saved(encoding="cp1252"),
+    "accents saved apart in one row": lambda: saved([*ROWS[:2], ["diabe\u0300te", *ROWS[2][1:]], *ROWS[3:]]),
     "old Mac line ends": lambda: saved(lineterminator="\r"),
     "semicolons and decimal commas": lambda: saved(replaced(COMMAS), delimiter=";"),
     "percentages": lambda: saved(replaced({"0.8": "80%", "0.2": "20 %"})),

@@ -155,9 +155,9 @@ class _Reader:
         fold = str.casefold if name in ("match", "applies_to") else str
         for row in filled[1:]:
             if fold(self._cell(row, name)) != fold(self._cell(filled[0], name)):
-                first = self.sheet.numbers[filled[0]]
+                first = f"{'row' if self.sheet.has_cells else 'entry'} {self.sheet.numbers[filled[0]]}"
                 self._report(
-                    row, name, f"It differs from row {first}, which has the same name. Make them equal, or rename one."
+                    row, name, f"It differs from {first}, which has the same name. Make them equal, or rename one."
                 )
         return filled[0]
 

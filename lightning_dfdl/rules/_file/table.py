@@ -7,7 +7,7 @@ from lightning_dfdl._files import StrPath, check_version
 from lightning_dfdl._sheets import read_sheet
 from lightning_dfdl._sheets.delimited import unguarded
 from lightning_dfdl._sheets.documents import read_document
-from lightning_dfdl._sheets.sheet import Limits, Sheet, key
+from lightning_dfdl._sheets.sheet import Limits, Sheet, composed, key
 from lightning_dfdl.errors import DataError, suggest
 from lightning_dfdl.rules._file import words
 
@@ -69,7 +69,7 @@ def _from_entries(path: StrPath, entries: list[Any]) -> Sheet:
                 text = _cell(value, name, cells.get("match"))
                 if text is None:
                     sheet.report(len(sheet.rows) - 1, places[name], "It must be one piece of text.")
-                sheet.rows[-1][places[name]] = text or ""
+                sheet.rows[-1][places[name]] = composed(text or "")
         if not isinstance(entry, dict) or len(cells) < len(entry):
             sheet.report(len(sheet.rows) - 1, None, "It must be a mapping with match, value and then, once each.")
     return sheet

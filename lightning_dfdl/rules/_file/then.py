@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from lightning_dfdl._sheets.sheet import composed
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules.consequences import AnyOf, Never, Unchanged
@@ -19,7 +20,7 @@ class ThenReader:
         self._known = None if known is None else dict.fromkeys(known)
         self._folded: dict[str, list[str]] = {}
         for name in self._known or ():
-            self._folded.setdefault(name.casefold(), []).append(name)
+            self._folded.setdefault(composed(name).casefold(), []).append(name)
         self._suggest = lru_cache(None)(lambda name: suggest(name, self._known or ()))
 
     def _lookup(self, text: str) -> str | None:
