@@ -6,7 +6,6 @@ Run it with OMP_NUM_THREADS=1 on an idle machine. The comparison with ART needs
 
 import multiprocessing
 import os
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -72,18 +71,16 @@ def art(model: nn.Module, examples: Examples, n: int) -> Any:
     return smoothed.certify(x, n=n, batch_size=BATCH)
 
 
-def added_megabytes(way: Callable[..., Any], model: nn.Module, examples: Examples, n: int) -> float:
-    """In a fresh process: how far the peak of resident memory rises above that of a one-batch run (Linux)."""
-    way(model, examples, BATCH)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def peak_megabytes(way: Callable[..., Any], model: nn.Module, examples: Examples, n: int) -> float:
+    """Return this process's peak of resident memory after one run, imports included (Linux)."""
     way(model, examples, n)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def fixed_n(model: nn.Module, examples: Examples, repeats: int, out: Path) -> None:
     wide = torch.rand(4, 5, 28, 28)
     for name, network, some in (
-        ("640-256-256-50", model, examples[:20]),
+        ("640-256-256-50", model, examples[:40]),
         ("3920-512-512-50", MLP(wide, 50, 512, weight_decay=0).eval(), [(image, 0) for image in wide]),
     ):
         ways = {way.__name__: partial(way, network, some) for way in (ours, forward_passes, plain_loop, art)}
@@ -98,16 +95,16 @@ def memory(model: nn.Module, examples: Examples, repeats: int, out: Path) -> Non
     for way in (ours, art):
         for n in (N, 10 * N):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                added = pool.submit(added_megabytes, way, model, examples[:1], n).result()
-            rows.append({"way": way.__name__, "n": n, "MB over n = 1,000": added})
+                peak = pool.submit(peak_megabytes, way, model, examples[:1], n).result()
+            rows.append({"way": way.__name__, "n": n, "MB": peak})
     write_text(out / "memory.csv", pd.DataFrame(rows).to_csv(index=False))
     print_table(pd.DataFrame(rows), "Peak memory")
 
 
 def radii(model: nn.Module, examples: Examples, repeats: int, out: Path) -> None:
     asked = {"r = sigma": [SIGMA], "r = 0, 1, 2, 3 sigma": [0, SIGMA, 2 * SIGMA, 3 * SIGMA], "fixed n": None}
-    ways = {name: partial(ours, model, examples[:100], 10 * N, radii=values) for name, values in asked.items()}
-    compare(ways, 1, out / "radii.csv", f"100 words, n = {10 * N:,}")
+    ways = {name: partial(ours, model, examples[:50], 10 * N, radii=values) for name, values in asked.items()}
+    compare(ways, 1, out / "radii.csv", f"50 words, n = {10 * N:,}")
 
 
 def _serve(rank: int, devices: int, port: int, model: nn.Module, examples: Examples, results: Any) -> None:

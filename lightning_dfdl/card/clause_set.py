@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_dfdl._files import StrPath, write_text
+from lightning_dfdl._files import StrPath, read_text, write_text
 from lightning_dfdl.card import syntax
 from lightning_dfdl.card.dense import DenseForm, dense_form
 from lightning_dfdl.card.statement import Statement, spell
 from lightning_dfdl.errors import ClauseError, suggest
-from lightning_dfdl.smoothing.text_file import read_text
 
 _NAMES_PER_LINE = 8
 

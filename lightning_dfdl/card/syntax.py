@@ -72,6 +72,9 @@ class _Reader:
                     self._declaration(tokens)
                 elif tokens.peek().kind != "end":
                     clause_lines.append((number, tokens))
+        if not clause_lines:
+            self._raise_problems()
+            raise ClauseError(f"{self.source or 'The text'} has no clauses. Write one, such as 'class => predicate'.")
         for key in NAME_LISTS:
             if key in given and self.settings.get(key, list(given[key])) != list(given[key]):
                 raise ClauseError(f"The {key} that you passed differ from those that the text declares. Leave one out.")

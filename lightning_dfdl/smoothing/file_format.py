@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from lightning_dfdl._files import check_version
+from lightning_dfdl._files import check_version, read_text
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.smoothing.procedure import ABSTAINED, CERTIFIED, STATUSES, Row
 from lightning_dfdl.smoothing.statistics import ABSTAIN
-from lightning_dfdl.smoothing.text_file import read_text
 
 VERSION = 1
 MARK = "# lightning-dfdl certificates"
@@ -114,8 +113,9 @@ def _parse_row(cells: Mapping[str, str]) -> Row:
 
 def _number(cells: Mapping[str, str], name: str) -> float:
     text = cells[name].casefold().replace("\N{MINUS SIGN}", "-")
-    # Counts can have thousands separators, and radii decimal commas.
-    text = re.sub(r"[,.\s'](?=\d{3}\b)", "", text) if name in ("idx", "samples") else text.replace(",", ".")
+    if name in ("idx", "samples"):  # a point separates thousands only where the radius has no decimal point
+        text = re.sub(rf"[,\s'{'' if '.' in cells['radius'] else '.'}](?=\d{{3}}\b)", "", text)
+    text = text.replace(",", ".")
     try:
         return float({"true": "1", "false": "0"}.get(text, text) if name == "correct" else text)
     except ValueError:

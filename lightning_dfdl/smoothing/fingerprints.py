@@ -13,7 +13,7 @@ from lightning_dfdl.smoothing.noise import NoisyCopies, Phase
 from lightning_dfdl.smoothing.voting import Output, Voter, all_modules
 
 _BYTES = 12
-_PROBE_COPIES, _PROBE_VALUES = 2, 8
+_PROBE_COPIES, _PROBE_CLASSES = 2, 4
 
 
 def _digest(values: Iterable[object]) -> int:
@@ -51,16 +51,16 @@ def examples_digest(dataset: Any, indices: Iterable[int]) -> int:
     return total
 
 
-def probe(voter: Voter, x: Tensor, sigma: float) -> dict[Output, list[float]]:
+def probe(voter: Voter, x: Tensor, sigma: float, batch_size: int) -> dict[Output, list[float]]:
     """Return some logits on fixed inputs. They show changes of code, such as another activation, as weights cannot."""
-    batches = NoisyCopies(voter.place(x), sigma, seed=0, example=0).batches(Phase.PROBE, 0, _PROBE_COPIES, 1)
+    batches = NoisyCopies(voter.place(x), sigma, seed=0, example=0).batches(Phase.PROBE, 0, _PROBE_COPIES, batch_size)
     with torch.random.fork_rng(devices=[voter.device] if voter.device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)  # a base classifier may be random itself
         if voter.device.type == "cuda":
             torch.cuda.manual_seed(0)
         outputs = [voter.logits(batch) for batch in batches]
     return {
-        name: [value for output in outputs for value in output[name][0, : _PROBE_VALUES // _PROBE_COPIES].tolist()]
+        name: torch.cat([output[name][:, :_PROBE_CLASSES] for output in outputs]).flatten().tolist()
         for name in outputs[0]
     }
 

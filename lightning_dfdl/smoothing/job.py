@@ -90,7 +90,7 @@ class Job:
     def _open(self, ledger: Ledger, voter: Voter, header: dict[str, str]) -> list[int]:
         if self.out is not None:
             weights = fingerprints.combine([fingerprints.weights_digest(voter.model)])
-            probes = fingerprints.probe(voter, load_example(self.dataset, 0)[0], self.settings.sigma)
+            probes = fingerprints.probe(voter, load_example(self.dataset, 0)[0], self.settings.sigma, self.batch_size)
             headers = {
                 name: {**header, "weights": weights, "probe": "/".join(f"{value:.7g}" for value in values)}
                 for name, values in probes.items()

@@ -42,10 +42,8 @@ class Journal:
             self._file.seek(0)
             data = self._file.read()
             self._intact = data[: data.rfind(b"\n") + 1]
-            if file_format.format_header(header).encode()[:-1].startswith(data):  # empty, or killed in the header
-                self._intact, self.rows = b"", []
-            else:
-                self.rows = self._resume(tolerance)
+            unborn = file_format.format_header(header).encode().startswith(data)  # empty, or killed in the header
+            self.rows = [] if unborn else self._resume(tolerance)
         except BaseException:
             self.close()
             raise
@@ -55,6 +53,8 @@ class Journal:
         if not self._intact.removeprefix(codecs.BOM_UTF8).startswith(file_format.MARK.encode()):
             raise DataError(f"{self.path} exists, and is not a file as certify writes them. {remedy}")
         stored = file_format.parse(self._intact.decode(errors="replace"), str(self.path))
+        if not stored.rows:  # nothing to lose: the run before failed on its first example
+            return []
         differences = []
         for key, now in self._header.items():
             then = stored.header.get(key, "")
@@ -70,8 +70,8 @@ class Journal:
 
     def begin(self) -> None:
         """Drop a half-written last row, or start a new file."""
-        self._file.truncate(len(self._intact))
-        if not self._intact:
+        self._file.truncate(len(self._intact) if self.rows else 0)
+        if not self.rows:
             self._write(file_format.format_header(self._header))
 
     def append(self, row: Row) -> None:
@@ -89,11 +89,8 @@ class Journal:
             ) from error
 
     def close(self) -> None:
-        """Release the file, and leave no empty one behind."""
-        empty = os.fstat(self._file.fileno()).st_size == 0
+        """Release the file."""
         self._file.close()
-        if empty and hasattr(self, "rows") and self.path.is_file():
-            self.path.unlink()
 
 
 def _floats(text: str) -> list[float]:

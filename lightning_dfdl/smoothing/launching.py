@@ -90,7 +90,8 @@ class _Carrier(nn.Module):
 
     def __init__(self, model: nn.Module, job: Job, handover: Path | None) -> None:
         super().__init__()
-        self.model, self.job, self.handover = model, job, handover
+        self.models = nn.ModuleList([model])  # as a direct child, a LightningModule would be bound to this Trainer
+        self.job, self.handover = job, handover
         self.dies_on_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         self.outcome: Any = None
 
@@ -100,9 +101,13 @@ class _Carrier(nn.Module):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         trainer = self.trainer
         try:
-            self.outcome = self.job(self.model, trainer.strategy.root_device, trainer.world_size, trainer.precision)
+            self.outcome = self.job(self.models[0], trainer.strategy.root_device, trainer.world_size, trainer.precision)
         except DFDLError as error:
             self.outcome = error  # raised after the Trainer has shut down in good order
+        except KeyboardInterrupt as interrupt:
+            if trainer.world_size > 1:
+                raise
+            self.outcome = interrupt  # Lightning would end the process, and with it a notebook's session
         if self.handover is not None and trainer.local_rank == 0:
             self.handover.write_bytes(pickle.dumps(self.outcome))
         if trainer.world_size > 1:
@@ -158,6 +163,6 @@ def launch(job: Job, model: nn.Module, trainer: Any) -> Any:
         outcome = pickle.loads(handover.read_bytes()) if handover and handover.exists() else carrier.outcome
     if outcome is None:
         raise SetupError("The Trainer ran no prediction step. Leave its limit_predict_batches at the default.")
-    if isinstance(outcome, DFDLError):
+    if isinstance(outcome, BaseException):
         raise outcome
     return outcome

@@ -64,6 +64,7 @@ def test_a_run_that_stopped_early_is_known_for_it_without_its_first_line():
         (LOG.replace("\n", "\r\n"), "utf-8-sig"),
         (LOG.replace("\n", "\r"), "utf-16"),
         (LOG.replace("\t", ","), "utf-8"),
+        (LOG.replace("\n60", "\n60.000"), "utf-8"),
         (LOG.replace(".", ",").replace("\t", ";"), "utf-8"),
         ("Résultats\n\n" + LOG.upper().replace("\n", "\t\n\n"), "cp1252"),
         (LOG.replace("\t", "   ").rstrip(), "utf-8"),

@@ -124,6 +124,8 @@ def test_a_trainer_of_either_package_does_the_work_and_is_handed_back(package):
     found = certify(model, seven_examples(), 0.5, n=500, trainer=trainer)
     assert rows(found) == rows(certify(small_mlp(), seven_examples(), 0.5, n=500))
     assert (trainer.lightning_module, trainer.callbacks, type(trainer.datamodule)) == (model, callbacks, Data)
+    certify(model, seven_examples(), 0.5, n=100)
+    assert model.trainer is trainer
     trainer.save_checkpoint("after.ckpt")
     model.load_state_dict(torch.load("after.ckpt", weights_only=True)["state_dict"])
 

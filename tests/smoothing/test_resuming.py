@@ -131,6 +131,23 @@ def test_an_error_keeps_the_rows_before_it():
         assert Certificates.read(OUT).to_frame()["idx"].tolist() == [0, 1]
 
 
+def test_a_run_that_failed_before_its_first_row_does_not_block_the_mended_one():
+    with pytest.raises(DataError, match="label 9"):
+        run(dataset=[(seven_examples()[0][0], 9)])
+    assert rows(run()) == rows(Certificates.read(OUT))
+
+
+def test_ctrl_c_stays_a_keyboard_interrupt_and_the_run_resumes():
+    def interrupt(x):
+        if OUT.exists() and OUT.read_text().count("\n") == 5:
+            raise KeyboardInterrupt
+        return x
+
+    with pytest.raises(KeyboardInterrupt):
+        run(model=nn.Sequential(Function(interrupt), small_mlp()))
+    assert rows(run(batch_size=1)) == rows(run(out=None))
+
+
 def test_each_output_has_its_own_file_and_resumes_on_its_own():
     model, data = Function(lambda x: {"main": HalfPlane()(x), "../a b": HalfPlane()(-x)}), at_margins([1, -2, 0.2])
     expected = {name: rows(found) for name, found in run(model=model, dataset=data).items()}

@@ -12,8 +12,7 @@ from torch.utils.data import Dataset
 from lightning_dfdl.errors import DataError, require
 
 WHERE = (
-    "Download AwA2-data.zip from https://cvml.ista.ac.at/AwA2/, unpack it, "
-    "and pass --data Animals_with_Attributes2."
+    "Download AwA2-data.zip from https://cvml.ista.ac.at/AwA2/, unpack it, and pass --data Animals_with_Attributes2."
 )
 _SUFFIXES = (".jpg", ".jpeg", ".png")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightning_dfdl._files import read_text
 from lightning_dfdl.card import ClauseSet, attribute_clauses, hierarchy_clauses, main_clauses
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.smoothing.text_file import read_text
 from lightning_dfdl.tasks.animals.groups import GROUPS
 
 PARENTS = tuple(GROUPS)

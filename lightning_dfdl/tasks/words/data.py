@@ -12,8 +12,8 @@ import torch
 from scipy import io
 from torch import Tensor
 
+from lightning_dfdl._files import read_text
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.smoothing.text_file import read_text
 
 LENGTH = 5
 LETTERS_FILE, WORDS_FILE, MAT_FILE = "taskar_ocr_letters.npz", "word50_words.txt", "word50.mat"

@@ -20,7 +20,7 @@ _FONTS = (
 )  # fmt: skip
 _PER_TRANSFORM = 16  # letters, from different words, that one call to torchvision distorts alike
 # Set so that an MLP reads the letters about as well as it reads Word50's.
-_DEGREES, _SHIFT, _SCALE, _INK, _CLUTTER = 25.0, 0.11, (0.75, 1.15), 0.6, 0.5
+_DEGREES, _SHIFT, _SCALE, _INK, _CLUTTER = 35.0, 0.16, (0.7, 1.15), 0.8, 0.65
 
 
 def _glyphs() -> Tensor:
