@@ -11,6 +11,11 @@ _GROUPED = {
 }
 
 
+def with_point(text: str, *, decimal_comma: bool) -> str:
+    """Return a code or a number with its decimal comma as a point, in a file whose locale writes one."""
+    return text.replace(",", ".") if decimal_comma and re.fullmatch(r"[+-]?\d+,\d+", text) else text
+
+
 def parse_number(text: str, *, decimal_comma: bool = False) -> float:
     """Read ``0.8``, ``0,8``, ``80%`` or ``1,234.5``. ``decimal_comma`` says that the file's own locale writes 0,8."""
     plain = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))|\s+(?=%)", "", text.strip()).replace("\N{MINUS SIGN}", "-")

@@ -39,7 +39,7 @@ class Predictions(NamedTuple):
     @classmethod
     def of_labels(cls, labels: Sequence[Any], space: OutputSpace) -> "Predictions":
         """Read predictions that are given as targets are."""
-        read = space.read_targets(labels)
+        read = space.read_targets(space.by_name(labels))
         on = read > space.threshold if space.multilabel else space.labelled_as(read)
         return cls(on, _free_of_nan(read), read[:, 0])
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl._sheets import read_sheet
-from lightning_dfdl._sheets.numbers import parse_number
+from lightning_dfdl._sheets.numbers import parse_number, with_point
 from lightning_dfdl._sheets.sheet import Limits, listing, typed_cell_problem
 from lightning_dfdl.errors import DataError, suggest
 from lightning_dfdl.rules._file import words
@@ -121,7 +121,9 @@ class DataTable:
         exact = any(isinstance(reader, Prefix) for reader in readers) or any(map(_lost_in_a_number, codes))
         dates = any(re.fullmatch(r"\d{4}-\d\d-\d\d", code) for code in codes)
         refused = [*(["number"] if exact else []), *([] if dates else ["date"])]
-        item = _number if numeric else lambda text, comma: text
+        item = (
+            _number if numeric else lambda text, comma: with_point(text, decimal_comma=comma and (exact or bool(codes)))
+        )
         if place in self._lists:
             return self._cells(
                 place,
@@ -137,13 +139,13 @@ class DataTable:
             more = [f"  and {len(lines) - 1 - _PROBLEMS_SHOWN:,} more"] if len(lines) > _PROBLEMS_SHOWN + 1 else []
             raise DataError("\n".join([*lines[: _PROBLEMS_SHOWN + 1], *more]))
 
-    def label_names(self, multilabel: bool) -> list[str]:
-        """Return the different labels in the columns of labels and of predictions."""
+    def label_names(self, multilabel: bool) -> list[set[str]]:
+        """Return the different labels in the column of labels, and in that of predictions."""
         if len(self._predictions) > 1:
-            return [self._sheet.columns[place] for place in self._predictions]
+            return [{self._sheet.columns[place] for place in self._predictions}]
         places = [place for place in (self._label, *self._predictions) if place is not None]
-        cells = {row[place].strip() for row in self._sheet.rows for place in places} - {""}
-        return sorted({name for text in cells for name in words.items(text)} if multilabel else cells)
+        columns = [{row[place].strip() for row in self._sheet.rows} - {""} for place in places]
+        return [{name for text in cells for name in words.items(text)} if multilabel else cells for cells in columns]
 
     def _labels(self, place: int, space: OutputSpace, *, predicted: bool) -> list[Any]:
         by_folded = {name.casefold(): name for name in space.atoms}

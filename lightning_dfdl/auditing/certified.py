@@ -18,6 +18,7 @@ from lightning_dfdl.rules.rule import parts
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.smoothing import ABSTAIN, certify
 from lightning_dfdl.training._layers import scores_in
+from lightning_dfdl.training._output_kinds import SigmoidWatch
 from lightning_dfdl.training._samples import SampleFormat, Selector
 from lightning_dfdl.training._sources import Source, named
 
@@ -42,6 +43,7 @@ class _ClassScores(nn.Module):
     def __init__(self, model: nn.Module, space: OutputSpace) -> None:
         super().__init__()
         self.model, self._space = model, space
+        self._ends_in_sigmoid: bool | None = None
         self.cut = (
             space.threshold if space.outputs == "probabilities" else math.log(space.threshold / (1 - space.threshold))
         )
@@ -50,10 +52,14 @@ class _ClassScores(nn.Module):
         return f"cut={self.cut}"
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._ends_in_sigmoid is None:
+            with SigmoidWatch() as sigmoids:
+                self._ends_in_sigmoid = sigmoids.gave(scores_in(self.model(x)))
         scores: Tensor = scores_in(self.model(x))
+        cut = self._space.threshold if self._ends_in_sigmoid else self.cut
         scores = scores.reshape(1, -1) if len(x) == 1 and scores.ndim < 2 else scores
         self._space.check_shape(scores.shape, len(x))
-        return F.pad(scores.reshape(-1, 1), (1, 0), value=self.cut) if scores.numel() == len(x) else scores
+        return F.pad(scores.reshape(-1, 1), (1, 0), value=cut) if scores.numel() == len(x) else scores
 
 
 class _Covered(Dataset[Any]):
@@ -91,7 +97,7 @@ def certify_adherence(
     check_certifiable(rules)
     if certify_kwargs.get("radii") is not None:
         raise SetupError("radii= skips rows by their label, and adherence does not go by labels. Leave it out.")
-    samples = SampleFormat(inputs, target, None)
+    samples = SampleFormat(inputs, target, None, needs_target=False)
     source = Source(rules, dataset, "certified", samples, None if records is None else as_rows(records))
     if source.index is None:
         raise SetupError("Certifying needs a map-style data set. Read the stream into a list first.")

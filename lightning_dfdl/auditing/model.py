@@ -27,7 +27,7 @@ from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.training._forwarding import own_hook
 from lightning_dfdl.training._isolation import own_randomness
 from lightning_dfdl.training._loaders import check_loader
-from lightning_dfdl.training._samples import SampleFormat, Selector, shallow
+from lightning_dfdl.training._samples import SampleFormat, Selector, check_order, shallow
 from lightning_dfdl.training._sources import Source
 from lightning_dfdl.training.datamodule import check_rules
 
@@ -77,7 +77,7 @@ def audit(
     if counterfactuals < 0 or examples < 0 or seed < 0:
         raise SetupError("counterfactuals, examples and seed must be 0 or more. Correct the negative one.")
     owner = loader if isinstance(loader, DATA_MODULES) else None
-    samples = SampleFormat(inputs, target, encode)
+    samples = SampleFormat(inputs, target, encode, needs_target=False)
     if sigma is not None:
         _check_smoothable(rules, model, owner, forward)
     with own_randomness(), evaluating(model):
@@ -161,7 +161,9 @@ class _Run:
         self._size = loader.batch_size or len(next(iter(loader.batch_sampler or [[0]])))
 
     def _predict(self, samples: list[Any]) -> Predictions:
-        return self._caller(self._loader.collate_fn([shallow(sample) for sample in samples]), len(samples))
+        batch = self._loader.collate_fn([shallow(sample) for sample in samples])
+        check_order(batch, [self._source.samples.target(sample) for sample in samples])
+        return self._caller(batch, len(samples))
 
     def on_real_rows(self) -> Evidence:
         source, predictions, targets = self._source, [], []
@@ -176,7 +178,8 @@ class _Run:
             for samples in bar.track(batches, description="Predicting real rows"):
                 read = [source.samples.target(sample) for sample in samples]
                 predictions.append(self._predict(samples))
-                targets.append(source.rules._space.read_targets(read))
+                space = source.rules._space
+                targets.append(space.read_targets(space.by_name(read) if self._caller.predicts_labels else read))
         self._caller.check_kind()
         assert source.index is not None
         return Evidence(source.rules, Predictions.joined(predictions), *source.index.pairs(), np.concatenate(targets))

@@ -41,6 +41,8 @@ def audit_predictions(
     evidence = Evidence(
         rules, Predictions.of_labels(aligned("predictions", predictions, len(index)), space), *index.pairs()
     )
-    evidence.targets = None if targets is None else space.read_targets(aligned("targets", targets, len(index)))
+    evidence.targets = (
+        None if targets is None else space.read_targets(space.by_name(aligned("targets", targets, len(index))))
+    )
     evidence.groups = None if groups is None else aligned("groups", groups, len(index))
     return evidence.audit(confidence, examples, records.__getitem__)

@@ -18,7 +18,7 @@ def sample_counterfactuals(
 ) -> Iterator[tuple[Rule, list[tuple[Any, Any]], str]]:
     """Yield each rule with up to ``count`` (original, counterfactual) pairs, and the reason if there are none."""
     index = index_of(rules, records, row_numbers)
-    drawing = Counterfactuals(rules, [Pool(index, lambda row: (records[row], None))])
+    drawing = Counterfactuals(rules, [Pool(index, lambda row: (records[row], None))], measuring=True)
     for number, rule in enumerate(rules):
         rng, pairs = np.random.default_rng([seed, number]), []
         rows = index.rows_by_rule[number] if drawing.needs_match[number] else np.arange(len(records))
@@ -36,5 +36,7 @@ def sample_counterfactuals(
         yield (
             rule,
             pairs,
-            "each was declined, or no longer matched the rule" if len(tried) else "no row matches the rule",
+            "each was declined, changed nothing, or no longer matched the rule"
+            if len(tried)
+            else "no row matches the rule",
         )

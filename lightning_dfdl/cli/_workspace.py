@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lightning_dfdl.rules.rule import Rule, parts
 from lightning_dfdl.rules.ruleset import RuleSet
 
 OTHER = "(any other)"
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?\s*%?", re.IGNORECASE)
 
 
 def _concepts(options: Sequence[str], labels: Sequence[str] | None) -> dict[str, Any]:
@@ -79,14 +81,16 @@ def _pointed(rule: Rule, column: str) -> Rule:
 
 
 def _inferred(rules: Sequence[Rule], table: DataTable | None, multilabel: bool) -> list[str]:
-    seen = [] if table is None else table.label_names(multilabel)
+    columns = [] if table is None else table.label_names(multilabel)
+    seen = sorted(set().union(*columns))
     by_folded = {name.casefold(): name for name in [*_named(rules), *seen][::-1]}
     absent = sorted(
         {by_folded[name.casefold()] for name in _named(rules)} - {by_folded[name.casefold()] for name in seen}
     )
-    if seen and absent and all(name.replace(".", "", 1).isdecimal() for name in seen):
+    numbers = [names for names in columns if names and all(_NUMBER.fullmatch(name) for name in names)]
+    if numbers and not all(name.lstrip("-").isdecimal() for name in [*seen, *_named(rules)]):
         raise RuleError(
-            f"The table's labels are numbers, and the rules name {absent[:5]}. "
+            f"A column of the table holds numbers, such as {min(numbers[0])}, where the rules name labels. "
             "Say which is which with --labels, in order from 0, such as --labels ham,spam."
         )
     if seen and absent:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_dfdl.rules._index import RowIndex
-from lightning_dfdl.rules._records import copied
+from lightning_dfdl.rules._records import copied, same
 from lightning_dfdl.rules.generators import is_built_in
 from lightning_dfdl.rules.rule import failure, holds, only_unchanged
 from lightning_dfdl.rules.ruleset import RuleSet
@@ -45,7 +45,8 @@ class Counterfactual(NamedTuple):
 class Counterfactuals:
     """Steps 2 to 5 of the paper's Algorithm 1, with generators beside resampling."""
 
-    def __init__(self, rules: RuleSet, pools: Sequence[Pool] = ()) -> None:
+    def __init__(self, rules: RuleSet, pools: Sequence[Pool] = (), *, measuring: bool = False) -> None:
+        self._measuring = measuring
         self._rules = tuple(rules)
         self._tests_original = [only_unchanged(rule) for rule in rules]
         resampled = any(rule.counterfactual is None for rule in rules)
@@ -62,10 +63,6 @@ class Counterfactuals:
 
     def _local(self, matched: Sequence[int]) -> list[int]:
         return [number for number in matched if self.needs_match[number] and self.possible[number]]
-
-    def applicable(self, matched: Sequence[int]) -> list[int]:
-        """Return the rules that can be drawn for a row, given those that it matches."""
-        return self._local(matched) + self._everywhere
 
     def reach(self, index: RowIndex) -> float:
         """Return the share of rows for which some rule can be drawn."""
@@ -96,7 +93,9 @@ class Counterfactuals:
                 raise failure(rule, "counterfactual generator", where, error) from error
         if made.record is None:
             return None
-        valid = self._tests_original[number] or holds(rule, made.record, f"a counterfactual of {where}")
+        if self._tests_original[number]:  # any model predicts a row as it predicts that very row
+            return None if self._measuring and same(made.record, record) else made
+        valid = holds(rule, made.record, f"a counterfactual of {where}")
         return made if valid else None
 
     def _resample(self, number: int, rng: np.random.Generator) -> Counterfactual:

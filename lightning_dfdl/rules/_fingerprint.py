@@ -27,7 +27,7 @@ def rule_digests(rule: Rule) -> dict[str, str]:
     """Return a digest of each piece of a rule that bears on training. Its source and notes do not."""
     return {
         "when": digest(rule.when),
-        "then": digest(parts(rule)),
+        "then": digest(frozenset(parts(rule))),
         "counterfactual": digest((rule.counterfactual, rule.applies_to)),
     }
 
@@ -61,8 +61,11 @@ def _spelled(value: Any, depth: int) -> str:
 
 def _function(function: Any, depth: int) -> str:
     """Spell a function by its own text and the constants that it reads, not by where it stands."""
-    used = inspect.getclosurevars(function)
-    read = {**used.globals, **used.nonlocals}
+    try:
+        used = inspect.getclosurevars(function)
+        read = {**used.globals, **used.nonlocals}
+    except ValueError:  # it reads a variable that is not yet assigned
+        read = {}
     constants = {name: read[name] for name in sorted(read) if _is_constant(read[name])}
     return _code(function.__code__) + _spelled((function.__defaults__, constants), depth - 1)
 
@@ -70,7 +73,7 @@ def _function(function: Any, depth: int) -> str:
 def _is_constant(value: Any) -> bool:
     """Tell thresholds, word lists and helper functions from the data and state that a function may also read."""
     if isinstance(value, _CONTAINERS):
-        return bool(value) and all(isinstance(item, str) for item in value)
+        return bool(value) and all(isinstance(item, _PLAIN) for item in value)
     return isinstance(value, _PLAIN) or inspect.isfunction(value) or hasattr(value, "pattern")
 
 

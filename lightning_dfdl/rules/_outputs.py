@@ -142,6 +142,13 @@ class OutputSpace:
         on = outputs > cut
         return np.asarray((np.hstack([~on, on]) if self.single else on) & valid)
 
+    def by_name(self, labels: Sequence[Any]) -> list[Any]:
+        """Return predicted labels with numbers as text, where the labels are named by numbers such as -1, 0, 1."""
+        if not (self.single and all(name.lstrip("-").isdecimal() for name in self.atoms)):
+            return list(labels)
+        plain = map(_plain, labels)
+        return [f"{label:.0f}" if isinstance(label, int | float) and label % 1 == 0 else label for label in plain]
+
     def read_targets(self, targets: Sequence[Any]) -> Floats:
         """Return labels as rows of weights over the atoms, or of values in regression. NaN means no label."""
         rows = np.full((len(targets), 1 if self.regression else len(self.atoms)), np.nan)

@@ -75,6 +75,21 @@ def copied(record: Any) -> Any:
     return copy.deepcopy(record)
 
 
+def same(first: Any, second: Any) -> bool:
+    """Return whether two records hold equal values. Two NaN are equal."""
+    if hasattr(first, "keys") and hasattr(second, "keys"):
+        keys = list(first.keys())
+        return set(keys) == set(second.keys()) and all(same(first[key], second[key]) for key in keys)
+    if hasattr(first, "shape") and hasattr(second, "shape"):
+        return first.shape == second.shape and not ((first != second) & ((first == first) | (second == second))).any()
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    try:
+        return bool(first == second or (first != first and second != second))
+    except (ValueError, TypeError, RuntimeError):  # they compare item by item, and have no one answer
+        return False
+
+
 def items(value: Any) -> Sequence[Any]:
     """Return the plain values that a field holds: one, or those of its list. ``None`` and NaN are no value."""
     if type(value) is str:

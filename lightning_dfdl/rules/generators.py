@@ -13,7 +13,7 @@ import numpy as np
 import regex
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import Field, read_field, rebuilt, with_field
+from lightning_dfdl.rules._records import Field, read_field, rebuilt, same, with_field
 from lightning_dfdl.rules.matchers import WORD, listed, listed_texts, text_of
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class InsertWord:
 
 @dataclass(frozen=True, init=False)
 class SetField:
-    """Set a field to ``value``, or to one of ``choices``. Reaches every row.
+    """Set a field to ``value``, or to one of ``choices`` other than its own. Reaches every row.
 
     Text becomes a number, a truth value or a list where the field holds one, since rule files hold only text.
     """
@@ -79,7 +79,11 @@ class SetField:
         vars(self).update(field=field, choices=(value,) if choices is None else listed(choices, "choices"))
 
     def __call__(self, record: Any, rng: np.random.Generator) -> Any:
-        return with_field(record, self.field, _like(read_field(record, self.field), pick(self.choices, rng)))
+        old, place = read_field(record, self.field), pick(range(len(self.choices)), rng)
+        new = _like(old, self.choices[place])
+        if len(self.choices) > 1 and same(new, old):
+            new = _like(old, self.choices[place - pick(range(1, len(self.choices)), rng)])
+        return with_field(record, self.field, new)
 
 
 def _like(old: Any, new: Any) -> Any:

@@ -266,10 +266,18 @@ class Between(Matcher):
         if not self.low <= self.high:
             raise RuleError(f"The range from {self.low} to {self.high} is empty. Put the lower bound first.")
 
+    @cached_property
+    def _in_float32(self) -> list[float]:
+        """The bounds as single precision holds them, so that a reading of 37.8 is not under 37.8."""
+        return [float(np.float32(end)) if abs(end) < 1e38 else end for end in (self.low, self.high)]
+
     def __call__(self, record: Any) -> bool:
-        for item in items(read_field(record, self.field)):
+        value = read_field(record, self.field)
+        single = hasattr(value, "dtype") and str(value.dtype).endswith("float32")
+        low, high = self._in_float32 if single else (self.low, self.high)
+        for item in items(value):
             number = _number(item) if isinstance(item, str) else item
-            if self.low <= number < self.high or (self.include_high and number == self.high):
+            if low <= number < high or (self.include_high and number == high):
                 return True
         return False
 

@@ -12,8 +12,10 @@ from lightning_dfdl.rules._counterfactuals import NO_RULE, RowRandom
 from lightning_dfdl.rules._outputs import Floats, Ints
 from lightning_dfdl.training._isolation import own_randomness
 from lightning_dfdl.training._mixing import drawn_target
-from lightning_dfdl.training._samples import shallow
+from lightning_dfdl.training._samples import check_order, shallow
 from lightning_dfdl.training._sources import Source
+
+_BATCHES_CHECKED = 20
 
 
 class Row(NamedTuple):
@@ -54,22 +56,29 @@ class BatchMaker:
         self._training = source.split == "training"
         self._random, self._mix_random = RowRandom(seed, 1 + self._training), RowRandom(seed, 3)
         self._reach = source.counterfactuals.reach(source.index) if mix and source.index is not None else None
+        self._batches = 0
         self.epoch = torch.zeros((), dtype=torch.int64)  # moved to shared memory when there are workers
 
     def __call__(self, rows: Sequence[Row]) -> Packed:
         samples = [row.sample for row in rows]
+        checking = self._carry and self._batches < _BATCHES_CHECKED
+        self._batches += 1
         with own_randomness():
             made, facts = self._counterfactuals(rows)
+            labels = self._labels(samples) if checking or (self._carry and self._training) else []
             if self._carry and self._training:
-                facts.targets = self._targets(samples)
+                facts.targets = self.source.rules._space.read_targets(labels)
             counterfactual = self._collate_made(samples, made) if self._carry else None
+            if checking:
+                check_order(counterfactual, labels)
             if self._mix:
                 self._mix_in(samples, rows, made, facts)
-                facts.mixed_targets = self._targets(samples) if self._carry else None
+                if self._carry:
+                    facts.mixed_targets = self.source.rules._space.read_targets(self._labels(samples))
         return Packed(self._collate(samples), counterfactual, facts)
 
-    def _targets(self, samples: list[Any]) -> Floats:
-        return self.source.rules._space.read_targets([self.source.samples.target(sample) for sample in samples])
+    def _labels(self, samples: list[Any]) -> list[Any]:
+        return [self.source.samples.target(sample) for sample in samples]
 
     def _counterfactuals(self, rows: Sequence[Row]) -> tuple[list[Any], Facts]:
         source, drawing, epoch = self.source, self.source.counterfactuals, int(self.epoch)

@@ -54,19 +54,20 @@ def is_compiled(module: nn.Module) -> bool:
     return getattr(module, "_compiler_ctx", None) is not None or module._compiled_call_impl is not None
 
 
-def _has_compiled_parts(module: nn.Module) -> bool:
+def has_compiled_parts(module: nn.Module) -> bool:
+    """Return whether torch.compile has touched the module or any submodule."""
     return any(is_compiled(part) or hasattr(part, "_orig_mod") for part in module.modules())
 
 
 def uncompiled(module: nn.Module) -> AbstractContextManager[Any]:
     """Run compiled parts of a module eagerly, for the one step that has hooks on every submodule."""
-    return torch.compiler.set_stance("force_eager") if _has_compiled_parts(module) else nullcontext()
+    return torch.compiler.set_stance("force_eager") if has_compiled_parts(module) else nullcontext()
 
 
 @contextmanager
 def compiler_heeding_hooks(module: nn.Module) -> Iterator[None]:
     """By default, code that was compiled without hooks goes on running without them once some are added."""
-    if _has_compiled_parts(module) and torch._dynamo.config.skip_nnmodule_hook_guards:
+    if has_compiled_parts(module) and torch._dynamo.config.skip_nnmodule_hook_guards:
         torch.compiler.reset()
         with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
             yield

@@ -1,6 +1,8 @@
 """Running the user's code one more time without a trace: random streams, buffers, attributes, logs and metrics."""
 
+import copy
 import random
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -75,6 +77,20 @@ class SpareBuffers:
         if self._spares and users_loss.grad_fn is not None:
             total.register_hook(self.put_in)
             users_loss.register_hook(self.take_out)
+
+
+_CONTAINERS = (list, dict, set, deque, defaultdict, Counter)
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+
+
+def use_spare_containers(module: nn.Module) -> None:
+    """Inside ``isolated``, before a step is replayed to its end: let it append its results to copies."""
+    for name, value in vars(module).items():
+        if type(value) in _CONTAINERS and name not in _TORCHS_OWN:
+            vars(module)[name] = spare = copy.copy(value)
+            if isinstance(spare, dict):
+                for key in [key for key, member in spare.items() if type(member) in _CONTAINERS]:
+                    spare[key] = copy.copy(spare[key])
 
 
 @contextmanager

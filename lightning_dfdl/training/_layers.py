@@ -17,6 +17,7 @@ class Call(NamedTuple):
     module: nn.Module
     features: Any
     output: Any
+    hooked: bool = True  # false for a record of its `forward` itself, which may be called directly
 
 
 def name_of(layer: nn.Module, model: nn.Module) -> str:

@@ -1,8 +1,10 @@
 """Reading the model's features and outputs, from the user's own step or from a run on counterfactuals."""
 
+import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +13,8 @@ from torch import Tensor, nn
 
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules._outputs import OutputSpace
-from lightning_dfdl.training._internals import hooked, is_compiled, uncompiled
+from lightning_dfdl.training._internals import has_compiled_parts, hooked, is_compiled, patched, uncompiled
+from lightning_dfdl.training._isolation import use_spare_containers
 from lightning_dfdl.training._layers import (
     Call,
     Layer,
@@ -21,6 +24,13 @@ from lightning_dfdl.training._layers import (
     named_layer,
     outermost_holder,
     scores_in,
+)
+from lightning_dfdl.training._output_kinds import (
+    SigmoidWatch,
+    as_logits,
+    check_kind,
+    in_single_precision,
+    only_squashed,
 )
 from lightning_dfdl.training._pooling import Pooler
 from lightning_dfdl.training._samples import shallow
@@ -49,26 +59,6 @@ class _Enough(BaseException):
     """Leaves a replayed step once the model has run. No ``except Exception`` of the user's can catch it."""
 
 
-def as_logits(outputs: Tensor, space: OutputSpace) -> Tensor:
-    """Return (rows, width) outputs as logits in at least single precision, given what the rules say they are."""
-    outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-    if space.outputs == "logits" or space.regression:
-        return outputs
-    return outputs.clamp(min=1e-30).log() if space.single and outputs.shape[1] > 1 else outputs.logit(eps=1e-7)
-
-
-def check_kind(outputs: Tensor, space: OutputSpace) -> None:
-    """Refuse outputs that plainly are not what ``RuleSet(outputs=...)`` says."""
-    if space.regression:
-        return
-    outside = bool(((outputs < 0) | (outputs > 1)).any())
-    if space.outputs == "probabilities" and outside:
-        raise SetupError("The rules say outputs='probabilities', and the model's leave [0, 1]. Use outputs='logits'.")
-    sums_to_one = outputs.shape[1] > 1 and len(outputs) > 1 and bool(((outputs.sum(dim=1) - 1).abs() < 1e-4).all())
-    if space.outputs == "logits" and sums_to_one and not outside:
-        raise SetupError("The model's outputs are probabilities, not logits. Pass outputs='probabilities' to RuleSet.")
-
-
 class Reader:
     """Finds the last layer in the first step, with hooks on every submodule, and from then on hooks only two."""
 
@@ -78,6 +68,8 @@ class Reader:
         self._needs_layer = features or access.forward is None
         self.layer: nn.Module | None = None
         self._holder: nn.Module | None = None
+        self._holder_runs_hooks = True
+        self._ends_in_sigmoid: bool | None = None
         self._calls_per_run = 1
         self._layer_gives_logits: bool | None = None
         self._kind_checked = False
@@ -86,12 +78,37 @@ class Reader:
         self._leave_after = 0
         self._hook = self._record  # one object, so that compiled code sees the same hook in every step
 
-    def _record(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def _record(self, module: nn.Module, args: tuple[Any, ...], output: Any, by_hook: bool = True) -> None:
         if self._training and not torch.is_grad_enabled():
             return
-        self.calls.append(Call(module, args[0] if args else None, output))
-        if self.may_leave and module is self._holder and 0 < self._leave_after <= len(self.layer_calls()):
+        self.calls.append(Call(module, args[0] if args else None, output, by_hook))
+        last = module is self._holder and by_hook == self._holder_runs_hooks
+        if self.may_leave and last and 0 < self._leave_after <= len(self.layer_calls()):
             self.leave()
+
+    def _watching_forward(self, module: nn.Module) -> AbstractContextManager[None]:
+        """``self.forward(x)`` runs no hooks, and would hide what the model does after its last layer."""
+        forward = inspect.unwrap(module.forward, stop=lambda function: not hasattr(function, "_dfdl"))
+
+        @functools.wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
+            self._record(module, args, output, by_hook=False)
+            return output
+
+        vars(watched)["_dfdl"] = True
+        return patched(module, "forward", watched)
+
+    def _may_be_called_directly(self) -> list[nn.Module]:
+        if self._access.forward is not None or has_compiled_parts(self._model):
+            return []
+        named = None if self._access.layer is None else named_layer(self._access.layer, self._model)
+        outer = [self._model, *self._model.children()]
+        return [
+            part
+            for part in outer
+            if part is not named and callable(part.forward) and any(True for _ in part.children())
+        ]
 
     @staticmethod
     def leave() -> None:
@@ -107,15 +124,19 @@ class Reader:
         """Record the calls of a block. An outer block's calls come back afterwards."""
         outer, self.calls = self.calls, []
         try:
-            if self.layer is not None and self._holder is not None:
-                with hooked({self.layer, self._holder}, self._hook):
-                    yield
-            else:
-                with ExitStack() as stack:
-                    if self._needs_layer:
-                        stack.enter_context(uncompiled(self._model))
-                        stack.enter_context(hooked(self._model.modules(), self._hook))
-                    yield
+            with ExitStack() as stack:
+                if self.layer is not None and self._holder is not None:
+                    stack.enter_context(hooked({self.layer, self._holder}, self._hook))
+                    watched = [] if self._holder_runs_hooks else [self._holder]
+                elif self._needs_layer:
+                    stack.enter_context(uncompiled(self._model))
+                    stack.enter_context(hooked(self._model.modules(), self._hook))
+                    watched = self._may_be_called_directly()
+                else:
+                    watched = []
+                for part in watched:
+                    stack.enter_context(self._watching_forward(part))
+                yield
         finally:
             self.calls = outer
 
@@ -133,6 +154,7 @@ class Reader:
         if not self.layer_calls():
             raise self._did_not_run()
         self._holder = outermost_holder(calls, layer)
+        self._holder_runs_hooks = any(call.module is self._holder and call.hooked for call in calls)
         self._calls_per_run = len(self.layer_calls())
         if self._training and getattr(self._model, "global_rank", 0) == 0:
             _log.info("Rules read the model at layer %r. Pass layer= to choose another.", name_of(layer, self._model))
@@ -185,7 +207,7 @@ class Reader:
         pooled = self._access.pool(outputs, batch, "model's outputs")
         self._space.check_shape(pooled.shape, rows)
         if are_logits:
-            return pooled.to(torch.promote_types(pooled.dtype, torch.float32))
+            return in_single_precision(pooled)
         if not self._kind_checked:
             check_kind(pooled.detach().float(), self._space)
             self._kind_checked = True
@@ -198,10 +220,21 @@ class Reader:
             returned = next((call.output for call in self.calls[place:] if call.module is self._holder), own)
             outputs = model_output(returned, own)
         if self._layer_gives_logits is None:
-            self._layer_gives_logits = isinstance(self.layer, nn.Linear) and _only_squashed(outputs, own, self._space)
+            self._layer_gives_logits = isinstance(self.layer, nn.Linear) and only_squashed(outputs, own, self._space)
         return self._scores(
             own if self._layer_gives_logits else outputs, batch, rows, are_logits=self._layer_gives_logits
         )
+
+    def _scores_of_forward(self, forward: Callable[[Any, Any], Any], batch: Any, rows: int) -> Tensor:
+        if self._ends_in_sigmoid is None:
+            with uncompiled(self._model), SigmoidWatch() as sigmoids:
+                outputs = scores_in(forward(self._model, shallow(batch)))
+            self._ends_in_sigmoid = not self._space.regression and sigmoids.gave(outputs)
+        else:
+            outputs = scores_in(forward(self._model, shallow(batch)))
+        if self._ends_in_sigmoid:
+            return self._scores(in_single_precision(outputs).logit(eps=1e-7), batch, rows, are_logits=True)
+        return self._scores(outputs, batch, rows)
 
     def of_step(self, batch: Any, rows: int) -> Reading:
         """Read what the step that is being listened to computed."""
@@ -218,12 +251,13 @@ class Reader:
         """Run the model on a batch: through ``forward=``, or else by replaying ``step`` until the model returns."""
         with self.listening():
             if self._access.forward is not None:
-                outputs = scores_in(self._access.forward(self._model, shallow(batch)))
-                scores = self._scores(outputs, batch, rows)
+                scores = self._scores_of_forward(self._access.forward, batch, rows)
                 self.settle()
                 return Reading(self._features(batch, rows), scores)
             # An exception inside compiled code would silently turn compilation off.
             self.may_leave = self._holder is not None and not is_compiled(self._model) and not is_compiled(self._holder)
+            if not self.may_leave:
+                use_spare_containers(self._model)
             try:
                 step(shallow(batch))
             except _Enough:
@@ -231,16 +265,3 @@ class Reader:
             finally:
                 self.may_leave = False
             return self.of_step(batch, rows)
-
-
-def _only_squashed(outputs: Tensor, own: Tensor, space: OutputSpace) -> bool:
-    """Return whether the outputs are the layer's own, or their softmax or sigmoid, so that its own are the logits."""
-    if outputs is own:
-        return True
-    if space.regression or outputs.shape != own.shape:
-        return False
-    logits = own.detach().float()
-    return any(
-        torch.allclose(outputs.detach().float(), squashed, rtol=1e-2, atol=1e-5)
-        for squashed in (logits.softmax(dim=-1), logits.sigmoid())
-    )

@@ -36,6 +36,28 @@ def like(old: Any, new: Any) -> Any:
     return new
 
 
+def _tensors_in(batch: Any, depth: int = 2) -> list[torch.Tensor]:
+    members = batch.values() if hasattr(batch, "keys") else batch if isinstance(batch, list | tuple) else ()
+    found = [batch] if isinstance(batch, torch.Tensor) else []
+    return found + [tensor for member in (members if depth else ()) for tensor in _tensors_in(member, depth - 1)]
+
+
+def check_order(batch: Any, targets: list[Any]) -> None:
+    """Refuse a batch that holds its samples' targets in another order, since rules are matched to rows by position."""
+    try:
+        wanted = np.array([np.asarray(target, dtype=np.float64).ravel() for target in targets])
+    except (TypeError, ValueError, RuntimeError):
+        return
+    alike = [t for t in _tensors_in(batch) if t.shape[:1] == (len(wanted),) and t.numel() == wanted.size]
+    found = [tensor.detach().cpu().double().numpy().reshape(wanted.shape) for tensor in alike]
+    in_order = any(np.allclose(rows, wanted, equal_nan=True) for rows in found)
+    if not in_order and any(np.allclose(np.sort(rows, axis=0), np.sort(wanted, axis=0)) for rows in found):
+        raise SetupError(
+            "The loader's collate_fn reorders the rows of a batch, so rules would be applied to the wrong ones. "
+            "Keep their order; for packed sequences, pass enforce_sorted=False instead of sorting."
+        )
+
+
 class Picker:
     """Reads and replaces one part of a sample. Several keys read as a dict, and several indices as a tuple."""
 
@@ -86,19 +108,26 @@ class Picker:
 class SampleFormat:
     """The ``inputs``, ``target`` and ``encode`` arguments, with defaults taken from the first sample."""
 
-    def __init__(self, inputs: Selector | None, target: Selector | None, encode: Getter | None) -> None:
+    def __init__(
+        self, inputs: Selector | None, target: Selector | None, encode: Getter | None, *, needs_target: bool = True
+    ) -> None:
         self._inputs = None if inputs is None else Picker("inputs", inputs)
         self._target = None if target is None else Picker("target", target)
         self._target_keys = list(target) if isinstance(target, list | tuple) else [target]
-        self.encode = encode
+        self.encode, self._needs_target = encode, needs_target
 
     def _settle(self, sample: Any) -> tuple[Picker, Picker]:
         if self._inputs is None or self._target is None:
+            several_parts = hasattr(sample, "keys") or (isinstance(sample, tuple | list) and len(sample) > 1)
             if isinstance(sample, tuple | list) and len(sample) == 2:
                 self._inputs = self._inputs or Picker("inputs", 0)
                 self._target = self._target or Picker("target", 1)
             elif isinstance(sample, Mapping) and all(key in sample for key in self._target_keys) and self._target:
                 self._inputs = Picker("inputs", [key for key in sample if key not in self._target_keys])
+            elif not self._needs_target and self._target is None and (self._inputs or not several_parts):
+                whole = (lambda sample: sample, lambda sample, new: like(sample, new))
+                self._inputs = self._inputs or Picker("inputs", 0 if isinstance(sample, tuple | list) else whole)
+                self._target = Picker("target", lambda sample: None)
             else:
                 holds = f"keys {list(sample.keys())}" if hasattr(sample, "keys") else "no (x, y) pair"
                 raise SetupError(

@@ -8,8 +8,9 @@ from torch.utils.data import IterableDataset
 
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules._counterfactuals import Counterfactuals, Pool
+from lightning_dfdl.rules._counterfactuals import Counterfactual, Counterfactuals, Pool
 from lightning_dfdl.rules._index import RowIndex
+from lightning_dfdl.rules._records import copied, same
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.training._isolation import own_randomness
 from lightning_dfdl.training._samples import SampleFormat
@@ -62,8 +63,9 @@ class Source:
         pools = [unlabelled.pool] if unlabelled else []
         if not isinstance(dataset, IterableDataset):
             self.index = index_rows(rules, self.record, len(dataset), split, progress)
+            self._question_records()
             pools.insert(0, Pool(self.index, self._resampled))
-        self.counterfactuals = Counterfactuals(rules, pools)
+        self.counterfactuals = Counterfactuals(rules, pools, measuring=split != "training")
 
     def _check_records(self) -> None:
         if self.records is None:
@@ -77,6 +79,24 @@ class Source:
             raise SetupError(
                 f"There are {len(self.records):,} {self.split} records for {len(self.dataset):,} samples. "
                 "Give one record per sample, in the data set's order, after any split or filter."
+            )
+
+    def _question_records(self) -> None:
+        """Warn if ``encode`` shows that the records are other rows than the samples, as after a new random split."""
+        if self.records is None or self.samples.encode is None:
+            return
+        compared = []
+        with own_randomness():
+            for row in range(0, len(self.dataset), max(len(self.dataset) // 8, 1)):
+                sample = self.dataset[row]
+                encoded = self.samples.with_counterfactual(sample, Counterfactual(copied(self.records[row])))
+                compared.append(same(self.samples.inputs(encoded), self.samples.inputs(sample)))
+        if sum(compared) < len(compared) / 2:
+            warnings.warn(
+                f"encode(record) differs from the {self.split} sample of the same row, so rules may be applied to the "
+                "wrong rows. Unless the data set transforms at random, give records= in its order, and seed any split.",
+                DFDLWarning,
+                stacklevel=2,
             )
 
     def serves(self, dataset: Any) -> bool:

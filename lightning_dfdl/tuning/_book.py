@@ -6,8 +6,8 @@ killed process, so a running trial whose lock is free was interrupted, and is ru
 
 import math
 import shutil
-import tempfile
 import time
+import uuid
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -85,32 +85,31 @@ class Book:
         seed: int,
     ) -> None:
         self._choice, self._space, self._guess, self._sampler, self._seed = choice, space, guess, sampler, seed
-        self.folder = self._folder(storage, name, directory)
-        self._turn = FileLock(self.folder / "study.lock")
+        parent = self._parent_folder(storage, directory)
+        self._turn = FileLock(parent / "turn.lock")
         with self._turn:
             options = {"direction": choice.direction, "pruner": pruner or optuna.pruners.NopPruner()}
             self.study = open_study(storage, name, sampler=sampler or default_sampler(seed), **options)
             self._check({"version": VERSION, **asdict(choice), **identity}, storage)
+        self.folder: Path = parent / self.study.user_attrs[KEY]["id"]  # studies may share the parent
+        self.folder.mkdir(exist_ok=True)
         self._trial: optuna.Trial | None = None
         self._running: FileLock | None = None
         self._asked = 0
 
     @staticmethod
-    def _folder(storage: Any, name: str, directory: Path | None) -> Path:
+    def _parent_folder(storage: Any, directory: Path | None) -> Path:
         path = sqlite_path(storage)
-        if storage is None:
-            (parent := directory or Path("dfdl_search")).mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix="study-", dir=parent)).resolve()
         if path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
-        folder = (directory or (path.with_name(f"{path.name}.trials") if path else Path("dfdl_search"))) / name
+        folder = directory or (path.with_name(f"{path.name}.trials") if path else Path("dfdl_search"))
         folder.mkdir(parents=True, exist_ok=True)
         return folder.resolve()
 
     def _check(self, ours: dict[str, Any], storage: Any) -> None:
         theirs = self.study.user_attrs.get(KEY)
         if theirs is None and not self.study.trials:
-            self.study.set_user_attr(KEY, ours)
+            self.study.set_user_attr(KEY, ours | {"id": uuid.uuid4().hex[:12]})
             return
         remedy = "Its trials are not comparable with new ones. Name another storage or study_name."
         if theirs is None:

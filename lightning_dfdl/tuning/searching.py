@@ -15,6 +15,7 @@ from optuna import distributions
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import printable
+from lightning_dfdl.rules._fingerprint import digest
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
 from lightning_dfdl.training._objective import check_weight
@@ -103,6 +104,8 @@ def search(
     ranks = Ranks(_any_trainer(trainer_kwargs))
     trials = Trials(make_model, data, make_callback, trainer_kwargs, choice, objective, seeds, ranks)
     identity = {"rules": rules.fingerprint, "seeds": seeds, "params": sorted(params or {})}
+    identity |= {"on": callback_kwargs.get("on", "both"), "mix": float(data._dfdl.mix), "schedule": digest(schedule)}
+    identity |= {name: trainer_kwargs.get(name) for name in ("max_epochs", "max_steps")}
     books: list[Book] = []  # rank 0 alone has one
 
     def open_book() -> Path:

@@ -110,7 +110,7 @@ def test_each_of_the_loaders_rows_counts_once():
 def test_a_modules_batch_transfer_hooks_run():
     class Flipped(Sign, world.L.LightningModule):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            return [-batch[0], batch[1]]
+            return batch if self.trainer.training else [-batch[0], batch[1]]
 
     assert audit(Flipped(), DataLoader(TensorDataset(X, Y)), RULES).table.adherence[0] == 1 / 4
 
@@ -146,7 +146,7 @@ def test_multi_label_shows_labels_per_row_and_questions_probabilities():
     rules = RuleSet([Rule("r", POSITIVE, "a")], ["a", "b"], multilabel=True)
     loader = DataLoader(TensorDataset(X, torch.ones(6, 2)), batch_size=4)
     with pytest.warns(DFDLWarning, match="outputs='probabilities'"):
-        result = audit(lambda x: x.sigmoid(), loader, rules)
+        result = audit(lambda x: 1 / (1 + (-x).exp()), loader, rules)
     assert (result.adherence, result.table.labels_per_row[0], result.metrics) == (1, 2, {"micro F1": 1})
 
 
@@ -233,3 +233,38 @@ def test_one_logit_is_certified_at_its_threshold():
 def test_other_rules_are_not_certified(rules, message):
     with pytest.raises(DFDLError, match=message):
         sign_audit(rules, sigma=1.0)
+
+
+def test_a_sigmoid_is_not_taken_for_a_logit():
+    rules, model = (
+        RuleSet([Rule("r", lambda x: True, "spam")], ["ham", "spam"]),
+        nn.Sequential(nn.Flatten(0), nn.Sigmoid()),
+    )
+    rows = [(torch.tensor([x]), 0) for x in (-5.0, 5.0)]
+    assert audit(model, DataLoader(rows, 2), rules).adherence == 0.5
+    assert certify_adherence(model, rows, rules, sigma=0.5, n=200, progress=False).obeys.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("choices", "expected"), [([1.0, -1.0], 0), ([1.0], math.nan)])
+def test_a_counterfactual_that_changes_nothing_is_no_evidence(choices, expected):
+    rules = RuleSet([Rule("fair", POSITIVE, Unchanged(), SetField(0, choices=choices))], ["a", "b"])
+    result = audit(Sign(), DataLoader([(torch.tensor([1.0, 0.0]), 0)] * 20, 8), rules)
+    assert result.counterfactual_adherence == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize("rows", [TensorDataset(X), X], ids=["(x,)", "x"])
+def test_rows_need_no_labels(rows):
+    result = audit(Sign(), DataLoader(rows, 4), RULES)
+    assert (result.adherence, result.table.counterfactual_adherence[0], result.metrics) == (3 / 4, 5 / 6, {})
+
+
+def test_predicted_labels_that_are_numbers_go_by_name():
+    rules = RuleSet([Rule("down", lambda x: x < 0, -1), Rule("up", lambda x: x > 0, 1)], labels=[-1, 0, 1])
+    result = audit_predictions([-1, 1, 0], [-5, 5, 0], rules, targets=[-1, 1, 1])
+    assert (result.adherence, result.metrics["accuracy"]) == (1, 2 / 3)
+
+
+def test_a_collate_that_sorts_is_refused():
+    loader = DataLoader(TensorDataset(X, Y), 6, collate_fn=lambda rows: torch.utils.data.default_collate(rows[::-1]))
+    with pytest.raises(DFDLError, match="reorders the rows"):
+        audit(Sign(), loader, RULES)

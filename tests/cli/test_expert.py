@@ -206,3 +206,10 @@ def test_the_youtube_rules_cover_what_their_source_says(dfdl, real_data):
     printed = dfdl("rules", "check", "youtube.csv", "--data", "train.csv", "--labels", "ham,spam")
     matching = [label for comment, label in comments(real_data, "train") if "subscribe" in comment.lower()]
     assert f"subscribe {len(matching)} " in printed and f"{sum(matching) / len(matching):.3f}" in printed
+
+
+def test_probabilities_are_not_taken_for_label_names(dfdl):
+    text("match,value,then\ncontains,a,never spam")
+    table = text("text,label,prediction\na,ham,0.97\nb,spam,0.2", "data.csv")
+    assert "--labels" in dfdl("audit", "rules.csv", "--data", table, status=2)
+    assert "adherence: 0.000" in dfdl("audit", "rules.csv", "--data", table, "--labels", "ham,spam")

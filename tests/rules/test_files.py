@@ -70,7 +70,7 @@ def replaced(changes):
     return [[changes.get(cell, cell) for cell in row] for row in ROWS]
 
 
-COMMAS = {"0.8": "0,8", "0.2": "0,2", "0.5 to 2.5": "0,5 - 2,5", "perturb: 0.1": "perturb: 0,1"}
+COMMAS = {"250.00": "250,00", "0.8": "0,8", "0.2": "0,2", "0.5 to 2.5": "0,5 - 2,5", "perturb: 0.1": "perturb: 0,1"}
 AS_PEOPLE_SAVE = {
     "clean": saved,
     "byte-order mark": lambda: saved(encoding="utf-8-sig"),
@@ -163,7 +163,7 @@ def test_any_declarative_rule_survives_any_format(labels, data, suffix):
         AnyOf(a, b),
         Never(b, c),
         Unchanged(),
-        [a, Never(b)],
+        [Never(b), a],
         [{a: 0.5, b: 0.5}, Unchanged()],
     ]
     rule = data.draw(
@@ -195,7 +195,7 @@ def test_any_declarative_rule_survives_any_format(labels, data, suffix):
 def test_a_damaged_file_gives_rules_or_our_error(suffix, data):
     EXPECTED.to_file(path := Path(f"rules{suffix}"))
     content = path.read_bytes()
-    start = data.draw(st.integers(0, len(content)))
+    start = len(content) * data.draw(st.integers(0, 1000)) // 1000  # a workbook's size varies with its date
     junk = data.draw(
         st.binary(max_size=3)
         | awkward.map(str.encode)
@@ -259,6 +259,8 @@ def test_codes_that_a_workbook_changed_are_reported_by_cell():
     ("content", "message"),
     [
         ("", "is empty"),
+        ("match,value,then\nin,a,never insulin and metformin", "can be read in two ways"),
+        ("match;value;then\nin;0,5;none", "Write 0.5, or 0, 5"),
         ("match,value,then\n", "holds no rules"),
         ("match,valeu,then\nin,a,none", "no column 'value'. Did you mean 'valeu'"),
         ("match,value,then,then\nin,a,none,none", "two columns named 'then'"),

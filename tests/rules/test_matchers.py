@@ -29,6 +29,7 @@ from lightning_dfdl.rules import Between, Contains, Equals, OneOf, Prefix, Regex
         (OneOf(["NA", 7]), ["NA", "7", 7.0, {"a", "NA"}], [None, pd.NA, "na", []]),
         (Prefix(["250", "E11"]), ["25000", ["4019", "E119"], 25001], ["1250", "e11"]),
         (Between(18, 65), [18, 65, "40", torch.tensor(20.0), [1, 30]], [17.9, 66, "", "NA", None]),
+        (Between(37.8, 40.3), [torch.tensor(37.8), np.float32(40.3)], [torch.tensor(37.79)]),
         (Between(0, 1, include_high=False), [0], [1]),
         (Contains("a") & ~Contains("b"), ["a c"], ["a b", "c"]),
         (Contains("a") | str.isupper, ["a", "B"], ["b"]),

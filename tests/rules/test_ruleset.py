@@ -58,6 +58,8 @@ def test_the_fingerprint_follows_meaning():
     different = [
         fingerprint(over(1)),
         fingerprint(over(2)),
+        fingerprint(over({250, 401})),
+        fingerprint(over({1, 2})),
         fingerprint(over(1), "b"),
         fingerprint(over(1), Never("a")),
         fingerprint(over(1), counterfactual=InsertWord("x")),

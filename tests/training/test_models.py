@@ -350,13 +350,28 @@ def test_hugging_face_with_batch_encoding_and_dynamic_padding(checkpointing):
     assert_same(bert, twin)
 
 
-def test_a_models_own_scaling_counts_in_regression():
+@pytest.mark.parametrize("directly", [False, True], ids=["self(x)", "self.forward(x)"])
+def test_a_models_own_scaling_counts_in_regression(directly):
     class Scaled(Fitted):
         def forward(self, x):
             return 100 + 10 * super().forward(x)
+
+        def training_step(self, batch, batch_idx):
+            return self.loss((self.forward if directly else self)(batch[0]), batch[1])
+
+        validation_step = training_step
 
     x, flagged = unseen_flag()
     rules = RuleSet([Rule("flag", Equals(1, 3), "high", DrawFrom(flagged))], ["y"], {"high": (110, 130)})
     module = Scaled(4, 1, F.l1_loss)
     assert learn(module, x, 100 + x[:, 0], rules, alpha=0.3) > 0.9
     assert ((module(flagged) - 120).abs() <= 10).float().mean() > 0.9
+
+
+def test_a_sigmoid_is_recognised_behind_forward():
+    x, rules = unseen_flag()[0], TASKS["one logit"][2]
+    data = DataLoader(TensorDataset(x, (x[:, 0] > 0.5).float()), batch_size=32)
+    modules = Fitted(4, 1, BCE), Fitted(4, 1, BCE)
+    fit(modules[0], data, rules=rules, callback={"forward": lambda module, batch: module(batch[0])})
+    fit(modules[1], data, rules=rules, callback={"forward": lambda module, batch: module(batch[0]).sigmoid()})
+    assert_same(*modules, 1e-4)

@@ -59,6 +59,10 @@ class OwnLoader(DataLoader):
         yield from super().__iter__()
 
 
+def sorting_collate(samples):
+    return torch.utils.data.default_collate(sorted(samples, key=lambda sample: sample[0][3]))
+
+
 def breaks_on_row_5(x):
     return 1 / (0 if torch.equal(x, rows()[0][5]) else 1)
 
@@ -99,6 +103,7 @@ REFUSED = {
     "dataloader_iter": (Fetches, {}, r"Write it as training_step\(batch, batch_idx\)"),
     "batch_size=None": (Plain, {"data": DataLoader(list(loader()), batch_size=None)}, "batch_size=None"),
     "a loader with its own iteration": (Plain, {"data": OwnLoader(TensorDataset(*rows()))}, "OwnLoader.*collate_fn"),
+    "a collate that sorts": (Plain, {"data": loader(collate_fn=sorting_collate)}, "reorders the rows"),
     "a raw backward": (RawBackward, {}, "manual_backward"),
     "a GAN, critic first": (lambda: Gan(critic_first=True), {}, "backward=0"),
     "a GAN, generator first": (lambda: Gan(critic_first=False), {}, "backward=0"),
@@ -169,3 +174,11 @@ def test_counterfactuals_that_fail_their_own_matcher_are_counted_and_teach_nothi
 def test_a_data_module_with_neither_mix_nor_a_callback_warns():
     with pytest.warns(DFDLWarning, match="neither mix nor a callback"):
         trainer().fit(Plain(Net()), datamodule=RuleAugmentDataModule(loader(), RULES))
+
+
+def test_records_in_another_order_than_the_samples_are_questioned(recwarn):
+    x = rows()[0]
+    fit(Plain(), wrap={"records": {"train": x.tolist()}, "encode": torch.tensor})
+    assert not [warning for warning in recwarn if warning.category is DFDLWarning]
+    with pytest.warns(DFDLWarning, match="wrong rows"):
+        fit(Plain(), wrap={"records": {"train": x.flip(0).tolist()}, "encode": torch.tensor})

@@ -214,3 +214,17 @@ def test_no_step_after_the_first_reads_a_value_back_from_the_model():
         assert not any(reads)
         module(rows()[0]).sum().item()
     assert reads[-1] == 6, "the probe does see a read"
+
+
+def test_a_compiled_module_collects_each_batch_once():
+    class Collects(Validated):
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(self(batch[0]))
+            self.by_name["labels"].append(batch[1])
+
+    module = Collects()
+    module.outputs, module.by_name = [], {"labels": []}
+    torch.compiler.reset()
+    data = RuleAugmentDataModule(loader(), RULES, val=loader())
+    trainer(plugin()).validate(torch.compile(module, backend="eager"), datamodule=data, verbose=False)
+    assert len(module.outputs) == len(module.by_name["labels"]) == 3

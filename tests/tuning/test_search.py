@@ -210,6 +210,7 @@ def test_a_monitor_that_is_never_logged():
         ({"rules": RuleSet([RULES[0]], RULES.labels)}, "other rules"),
         ({"monitor": "val_loss"}, "monitor='score'"),
         ({"mode": "min"}, "mode='max'"),
+        ({"trainer_kwargs": CPU | {"max_epochs": 3}}, "max_epochs=2"),
     ],
 )
 def test_a_stored_study_with_another_aim_is_refused(change, message):
@@ -303,3 +304,8 @@ def test_two_ranks_train_with_the_same_values_and_are_pruned_together(two_ranks)
     seen, states, _, checkpoint = first
     assert [epochs for _, epochs, _ in seen] == [4, 4, 2, 2]
     assert states == ["complete", "complete", "pruned", "pruned"] and checkpoint.is_file()
+
+
+def test_studies_that_share_a_directory_keep_their_own_checkpoints():
+    first, second = (run(n_trials=1, storage=name, directory="shared") for name in ("a.db", "b.db"))
+    assert first.checkpoint != second.checkpoint and first.checkpoint.is_file()

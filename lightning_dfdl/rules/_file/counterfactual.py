@@ -36,8 +36,11 @@ def parse_generator(text: str, matcher: Any, *, decimal_comma: bool) -> Any:
     if not given and not own:
         raise RuleError(f"The rule lists no values to {verb}. Add some, as in '{verb}: a, b'.")
     if verb == "swap":
-        return SwapWithin([words.items(group) for group in words.split(given, "/")] if given else [own], field)
-    values = words.items(given) if given else own
+        return SwapWithin(
+            [words.values(group, decimal_comma=decimal_comma) for group in words.split(given, "/")] if given else [own],
+            field,
+        )
+    values = words.values(given, decimal_comma=decimal_comma) if given else own
     return InsertWord(values, field) if verb == "insert" else SetField(field, choices=values)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import pairwise
 
 from lightning_dfdl._sheets.sheet import composed
 from lightning_dfdl.errors import RuleError, suggest
@@ -52,7 +53,10 @@ class ThenReader:
     def parts(self, text: str) -> list[Hard]:
         """Return the consequences that a cell joins with ``and``. A label's own words are never keywords."""
         whole = self._lookup(re.sub(r"(?i)\Anever\s+", "", text)) or self._lookup(text)
-        return [self._part(piece) for piece in ([text] if whole else words.split(text, r"\sand\s"))]
+        parts = [self._part(piece) for piece in ([text] if whole else words.split(text, r"\sand\s"))]
+        if any(isinstance(first, Never) and isinstance(second, AnyOf) for first, second in pairwise(parts)):
+            raise RuleError("'never A and B' can be read in two ways. Write 'never A or B', or 'B and never A'.")
+        return parts
 
 
 def label_text(name: str) -> str:
@@ -66,5 +70,5 @@ def then_text(parts: Iterable[Hard]) -> str:
         "unchanged"
         if isinstance(part, Unchanged)
         else "never " * isinstance(part, Never) + " or ".join(map(label_text, part.concepts))
-        for part in parts
+        for part in sorted(parts, key=lambda part: isinstance(part, Never))
     )

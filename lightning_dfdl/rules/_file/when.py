@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from lightning_dfdl._sheets.numbers import parse_number
+from lightning_dfdl._sheets.numbers import parse_number, with_point
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules._records import Field
@@ -38,11 +38,11 @@ def parse_matcher(kind: str, value: str, field: Field, *, decimal_comma: bool) -
     if kind == "regex":
         return Regex(value, field)
     if kind == "equals":
-        return Equals(words.unquoted(value.strip()), field)
+        return Equals(words.unquoted(with_point(value.strip(), decimal_comma=decimal_comma)), field)
     if kind == "between":
         return _range(value.strip(), field, decimal_comma)
     listing: Any = {"contains": Contains, "prefix": Prefix, "in": OneOf}[kind]
-    matcher: Matcher = listing(words.items(value), field)
+    matcher: Matcher = listing(words.values(value, decimal_comma=decimal_comma), field)
     return matcher
 
 

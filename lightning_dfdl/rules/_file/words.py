@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from lightning_dfdl._sheets.numbers import with_point
+from lightning_dfdl.errors import RuleError
+
 _QUOTED = r'"(?:[^"]|"")*"'
 LIST = r"[,;|\n\r]"
 
@@ -27,6 +30,14 @@ def items(text: str) -> list[str]:
     return [unquoted(piece) for piece in split(text, LIST) if piece]
 
 
+def values(text: str, *, decimal_comma: bool) -> list[str]:
+    """Like ``items``, but refuses ``2,5`` where that could be one number or two."""
+    for piece in split(text, r"[;|\n\r]|,\s"):
+        if (number := with_point(piece, decimal_comma=decimal_comma)) != piece:
+            raise RuleError(f"{piece} could be one number or two. Write {number}, or {piece.replace(',', ', ')}.")
+    return items(text)
+
+
 def quoted(item: object, special: str = r"[,;|/:=\n\r]") -> str:
     """Put quotes around an item if it would not be read back whole."""
     text = str(item)
@@ -34,6 +45,6 @@ def quoted(item: object, special: str = r"[,;|/:=\n\r]") -> str:
     return text if plain else '"' + text.replace('"', '""') + '"'
 
 
-def joined(values: Iterable[object]) -> str:
+def joined(members: Iterable[object]) -> str:
     """Return a list as the text of a cell."""
-    return ", ".join(map(quoted, values))
+    return ", ".join(map(quoted, members))
