@@ -80,7 +80,7 @@ def peak_megabytes(way: Callable[..., Any], model: nn.Module, examples: Examples
 def fixed_n(model: nn.Module, examples: Examples, repeats: int, out: Path) -> None:
     wide = torch.rand(4, 5, 28, 28)
     for name, network, some in (
-        ("640-256-256-50", model, examples[:40]),
+        ("640-256-256-50", model, examples[:20]),
         ("3920-512-512-50", MLP(wide, 50, 512, weight_decay=0).eval(), [(image, 0) for image in wide]),
     ):
         ways = {way.__name__: partial(way, network, some) for way in (ours, forward_passes, plain_loop, art)}
