@@ -1,7 +1,8 @@
 """A training step with the plugin, against a hand-written module with the same loss. Run it on a quiet machine.
 
-The hand-written module is a strong one: it edits the whole batch at once on the device, trains its head with the
-model's own optimizer, and logs only its task loss. Times include loading the batch.
+The hand-written module trains its head with the model's own optimizer, and logs only its task loss. It comes in two
+forms: one runs the rule's own Python functions on each row, as the plugin must, and one edits the whole batch with a
+single tensor operation, which only some rules allow. Times include loading the batch.
 """
 
 import copy
@@ -25,7 +26,7 @@ from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, 
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
 
-ALPHA, BETA, CLASSES, MARK, WARM_UP = 0.2, 0.5, 4, 7, 3
+ALPHA, BETA, CLASSES, MARK, WARM_UP = 0.2, 0.5, 4, 7, 2
 
 
 class Plain(L.LightningModule):
@@ -48,9 +49,10 @@ class HandWritten(Plain):
         self.head = nn.Linear(width, CLASSES)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        x, y = batch
-        made, wanted = x.clone(), torch.ones_like(y)
-        made.flatten(1)[:, 0] = MARK
+        x, y = batch[:2]
+        made, wanted = batch[2] if len(batch) > 2 else x.clone(), torch.ones_like(y)
+        if len(batch) == 2:
+            made.flatten(1)[:, 0] = MARK
         z, z_made = self.trunk(x), self.trunk(made)
         loss = F.cross_entropy(self.out(z), y)
         self.log("loss", loss)
@@ -64,6 +66,15 @@ def marked(x: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 RULES = RuleSet([Rule("mark", lambda x: x.view(-1)[0].item() == MARK, "1", marked)], labels=range(CLASSES))
+
+
+class RowByRow(TensorDataset):
+    rng = np.random.default_rng(0)
+
+    def __getitem__(self, row: int) -> Any:
+        x, y = super().__getitem__(row)
+        made = marked(x.clone(), self.rng)
+        return x, y, made if RULES[0].when(made) else x
 
 
 class Clock(L.Callback):
@@ -105,9 +116,9 @@ class Case:
 
 
 CASES = {
-    "tiny MLP": Case(lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32, lambda n: torch.randn(n, 16), 32, 300),
-    "small BERT": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 64)), 16, 10),
-    "ResNet-18": Case(resnet, 512, lambda n: torch.randn(n, 3, 32, 32), 16, 5),
+    "tiny MLP": Case(lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32, lambda n: torch.randn(n, 16), 32, 200),
+    "small BERT": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 64)), 16, 8),
+    "ResNet-18": Case(resnet, 512, lambda n: torch.randn(n, 3, 32, 32), 16, 4),
 }
 
 
@@ -125,14 +136,21 @@ def main(rounds: int = 5) -> None:
     table = []
     for name, case in CASES.items():
         count, trunk = case.batch_size * (case.steps + WARM_UP), case.trunk()
-        loader = DataLoader(TensorDataset(case.inputs(count), torch.randint(CLASSES, (count,))), case.batch_size)
-        data, times = RuleAugmentDataModule(loader, RULES), []
-        for _ in range(rounds):
-            theirs = step_ms(HandWritten(trunk, case.width), loader)
-            times.append((theirs, step_ms(Plain(trunk, case.width), data, DomainFaithfulCallback(RULES, ALPHA, BETA))))
-        hand, ours = (pd.Series(column) for column in zip(*times, strict=True))
-        figures = {"by hand, ms": hand, "plugin, ms": ours, "more, ms": ours - hand, "ratio": ours / hand}
-        table.append({"model": name, "batch": case.batch_size, **{key: spread(v, 2) for key, v in figures.items()}})
+        tensors = case.inputs(count), torch.randint(CLASSES, (count,))
+        loader, by_row = (DataLoader(kind(*tensors), case.batch_size) for kind in (TensorDataset, RowByRow))
+        data = RuleAugmentDataModule(loader, RULES)
+        times = pd.DataFrame(
+            {
+                "row by row": step_ms(HandWritten(trunk, case.width), by_row),
+                "plugin": step_ms(Plain(trunk, case.width), data, DomainFaithfulCallback(RULES, ALPHA, BETA)),
+                "whole batch": step_ms(HandWritten(trunk, case.width), loader),
+            }
+            for _ in range(rounds)
+        )
+        for form in ("row by row", "whole batch"):
+            hand, ours = times[form], times["plugin"]
+            figures = {"by hand, ms": hand, "plugin, ms": ours, "more, ms": ours - hand, "ratio": ours / hand}
+            table.append({"model": name, "by hand": form, **{key: spread(v, 2) for key, v in figures.items()}})
     print_table(pd.DataFrame(table), f"Median step time, over {rounds} alternating rounds")
 
 

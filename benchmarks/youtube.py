@@ -100,13 +100,13 @@ class Task:
 
 
 class BagOfWords(L.LightningModule):
-    def __init__(self, words: int, lr: float = 0.01, decay: float = 1e-3) -> None:
+    def __init__(self, words: int, lr: float = 0.01, decay: float = 1e-3, dropout: float = 0.0) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(words, 32), nn.ReLU(), nn.Linear(32, 2))
 
     def forward(self, bags: Tensor) -> Any:
-        return self.net(bags)
+        return self.net(nn.functional.dropout(bags, self.hparams["dropout"], self.training))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
@@ -140,6 +140,7 @@ def trained(task: Task, rules: RuleSet, seed: int, alpha: float, steps: int, **o
 
 
 GRID = [{"lr": lr, "decay": decay} for lr in (0.003, 0.01) for decay in (1e-4, 1e-3, 1e-2)]
+GRID += [{"lr": 0.01, "decay": decay, "dropout": dropout} for decay in (1e-3, 1e-2) for dropout in (0.3, 0.6)]
 STEPS = 80
 
 
@@ -166,8 +167,14 @@ def main() -> None:
     for seed in range(10):
         task = Task.of(folder, seed)
         for alpha in alphas:
-            testing.once(partial(test_run, task, rules, seed, alpha, int(best[alpha])), seed=seed, alpha=alpha)
+            testing.once(
+                partial(test_run, task, rules, seed, alpha, int(best[alpha])),
+                seed=seed,
+                alpha=alpha,
+                setting=int(best[alpha]),
+            )
     frame = testing.frame()
+    frame = frame[frame["setting"] == frame["alpha"].map(best)]
     table = frame.groupby("alpha")[["accuracy", "adherence"]].agg(spread).reset_index()
     print_table(table.assign(settings=[str(GRID[best[alpha]]) for alpha in alphas]), "The fifth video, over 10 seeds")
     paired = frame.pivot_table("accuracy", "seed", "alpha")

@@ -20,6 +20,8 @@ class RowRandom:
     def __init__(self, *seeds: int) -> None:
         self._rng = np.random.Generator(np.random.Philox(np.random.SeedSequence(seeds)))
         self._state: Any = self._rng.bit_generator.state
+        # NumPy reads these word by word, which is far quicker from lists than from its own arrays.
+        self._state["buffer"], self._state["state"]["key"] = [0] * 4, self._state["state"]["key"].tolist()
 
     def at(self, epoch: int, row: int, source: int = 0) -> np.random.Generator:
         """Return the generator, set to the start of that stream. Philox counts in the first word alone."""
@@ -48,6 +50,7 @@ class Counterfactuals:
     def __init__(self, rules: RuleSet, pools: Sequence[Pool] = (), *, measuring: bool = False) -> None:
         self._measuring = measuring
         self._rules = tuple(rules)
+        self._built_in = [is_built_in(rule.counterfactual) for rule in rules]
         self._tests_original = [only_unchanged(rule) for rule in rules]
         resampled = any(rule.counterfactual is None for rule in rules)
         self._pools = [(pool.index.rows_by_rule, pool.read) for pool in pools if resampled]
@@ -73,11 +76,11 @@ class Counterfactuals:
 
     def draw(self, matched: Sequence[int], rng: np.random.Generator) -> int:
         """Draw one applicable rule uniformly, in a time that does not grow with the number of rules."""
-        local = self._local(matched)
+        local = self._local(matched) if matched else []
         total = len(local) + len(self._everywhere)
         if total == 0:
             return NO_RULE
-        place = int(rng.random() * total)
+        place = int(rng.random() * total) if total > 1 else 0
         return local[place] if place < len(local) else self._everywhere[place - len(local)]
 
     def make(self, number: int, record: Any, rng: np.random.Generator, where: str) -> Counterfactual | None:
@@ -87,7 +90,7 @@ class Counterfactuals:
             made = self._resample(number, rng)
         else:
             try:
-                given = record if is_built_in(rule.counterfactual) else copied(record)
+                given = record if self._built_in[number] else copied(record)
                 made = Counterfactual(rule.counterfactual(given, rng))
             except Exception as error:
                 raise failure(rule, "counterfactual generator", where, error) from error

@@ -62,6 +62,7 @@ class OutputSpace:
         self.members: Bools = np.zeros((len(groups), len(self.atoms)), dtype=bool)
         for row, members in zip(self.members, groups.values(), strict=True):
             row[[self._atom_ids[member] for member in members]] = True
+        self._shares = (self.members / self.members.sum(axis=0)).T  # a label's weight is split among its concepts
 
     @staticmethod
     def _bins(concepts: Mapping[str, Any]) -> Floats:
@@ -151,9 +152,11 @@ class OutputSpace:
 
     def read_targets(self, targets: Sequence[Any]) -> Floats:
         """Return labels as rows of weights over the atoms, or of values in regression. NaN means no label."""
-        rows = np.full((len(targets), 1 if self.regression else len(self.atoms)), np.nan)
-        for row, target in zip(rows, targets, strict=True):
-            plain = _plain(target)
+        plains, width = [_plain(target) for target in targets], 1 if self.regression else len(self.atoms)
+        if self.single and all(type(plain) is int and 0 <= plain < width for plain in plains):  # the usual case
+            return np.asarray(np.array(plains)[:, None] == np.arange(width), dtype=np.float64)
+        rows = np.full((len(targets), width), np.nan)
+        for row, plain in zip(rows, plains, strict=True):
             try:
                 self._read_target(row, plain)
             except (ValueError, TypeError, LookupError):
@@ -195,8 +198,8 @@ class OutputSpace:
 
     def concept_targets(self, targets: Floats) -> Floats:
         """Return each row's distribution over the concepts of its label. It is all zeros where there is none."""
-        weights = self.predict(targets).astype(np.float64) if self.regression else np.nan_to_num(targets)
-        mass = weights @ (self.members / self.members.sum(axis=0)).T
+        weights = self.predict(targets).astype(np.float64) if self.regression else np.fmax(targets, 0)
+        mass = weights @ self._shares
         return np.asarray(mass / np.maximum(mass.sum(axis=1, keepdims=True), 1e-12))
 
 

@@ -22,7 +22,7 @@ def read_field(record: Any, field: Field) -> Any:
     if field is None:
         return record
     try:
-        if type(record) is not dict and _by_attribute(record, field):
+        if type(field) is not int and type(record) is not dict and _by_attribute(record, field):
             return getattr(record, str(field))
         return record[field]
     except (LookupError, TypeError, ValueError):
@@ -34,6 +34,8 @@ def with_field(record: Any, field: Field, value: Any) -> Any:
     """Return a copy of the record with one field replaced."""
     if field is None:
         return value
+    if type(record) is tuple and type(field) is int and 0 <= field < len(record):
+        return (*record[:field], value, *record[field + 1 :])
     read_field(record, field)
     if _by_attribute(record, field):
         if hasattr(record, "_replace"):

@@ -18,6 +18,8 @@ Selector = int | str | Sequence[int | str] | Getter | tuple[Getter, Setter]
 
 def shallow(container: Any) -> Any:
     """Copy a sample or a batch just enough that popping its keys does not reach the original."""
+    if type(container) is torch.Tensor:
+        return container
     if type(container) is dict:
         return {key: value if type(value) is list else shallow(value) for key, value in container.items()}
     if type(container) in (list, tuple):
