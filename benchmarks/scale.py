@@ -57,7 +57,8 @@ def measure(rows: int, rule_count: int) -> dict[str, Any]:
         def on_fit_start(self, *args: Any) -> None:
             marks.append((time.perf_counter(), peak_mb()))
 
-        on_train_start = on_fit_start
+        def on_train_start(self, *args: Any) -> None:
+            self.on_fit_start()
 
     callbacks = [DomainFaithfulCallback(rules), clock, Marks()]
     trainer = L.Trainer(

@@ -72,7 +72,7 @@ class RowByRow(TensorDataset):
     rng = np.random.default_rng(0)
 
     def __getitem__(self, row: int) -> Any:
-        x, y = super().__getitem__(row)
+        x, y = self.tensors[0][row], self.tensors[1][row]
         made = marked(x.clone(), self.rng)
         return x, y, made if RULES[0].when(made) else x
 

@@ -167,12 +167,8 @@ def main() -> None:
     for seed in range(10):
         task = Task.of(folder, seed)
         for alpha in alphas:
-            testing.once(
-                partial(test_run, task, rules, seed, alpha, int(best[alpha])),
-                seed=seed,
-                alpha=alpha,
-                setting=int(best[alpha]),
-            )
+            setting = int(best[alpha])
+            testing.once(partial(test_run, task, rules, seed, alpha, setting), seed=seed, alpha=alpha, setting=setting)
     frame = testing.frame()
     frame = frame[frame["setting"] == frame["alpha"].map(best)]
     table = frame.groupby("alpha")[["accuracy", "adherence"]].agg(spread).reset_index()

@@ -19,7 +19,7 @@ class RowRandom:
 
     def __init__(self, *seeds: int) -> None:
         self._rng = np.random.Generator(np.random.Philox(np.random.SeedSequence(seeds)))
-        self._state: Any = self._rng.bit_generator.state
+        self._state: dict[str, Any] = dict(self._rng.bit_generator.state)
         # NumPy reads these word by word, which is far quicker from lists than from its own arrays.
         self._state["buffer"], self._state["state"]["key"] = [0] * 4, self._state["state"]["key"].tolist()
 

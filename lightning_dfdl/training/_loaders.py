@@ -81,6 +81,7 @@ class Outbox:
 
     def claim(self, batch: Any) -> Packed | None:
         """Return what was set aside for a batch, or for one part of a combined batch."""
+        packed: Packed
         for iterator in self._iterators:
             for packed in reversed(iterator.recent):
                 whole = packed.batch is batch

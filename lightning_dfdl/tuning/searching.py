@@ -103,7 +103,7 @@ def search(
     data = datamodule if isinstance(datamodule, RuleAugmentDataModule) else RuleAugmentDataModule(datamodule, rules)
     ranks = Ranks(_any_trainer(trainer_kwargs))
     trials = Trials(make_model, data, make_callback, trainer_kwargs, choice, objective, seeds, ranks)
-    identity = {"rules": rules.fingerprint, "seeds": seeds, "params": sorted(params or {})}
+    identity: dict[str, Any] = {"rules": rules.fingerprint, "seeds": seeds, "params": sorted(params or {})}
     identity |= {"on": callback_kwargs.get("on", "both"), "mix": float(data._dfdl.mix), "schedule": digest(schedule)}
     identity |= {name: trainer_kwargs.get(name) for name in ("max_epochs", "max_steps")}
     books: list[Book] = []  # rank 0 alone has one
