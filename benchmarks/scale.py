@@ -1,19 +1,18 @@
 """Indexing time, memory and step time, by the number of rows and of declarative rules. Run it on a quiet machine."""
 
-import multiprocessing
-import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import lightning as L
 import numpy as np
 import pandas as pd
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.step_time import CLASSES, Clock, Plain
+from benchmarks.relay import quartiles, step_times
+from benchmarks.step_time import CLASSES, Plain, fit
 from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.rules import Equals, OneOf, Prefix
@@ -42,45 +41,29 @@ def rule(category: int) -> Rule:
     return Rule(stem, when, str(category % CLASSES))
 
 
-def peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-def measure(rows: int, rule_count: int) -> dict[str, Any]:
-    torch.set_num_threads(1)
-    recipe.quiet_lightning()
-    visits, rules = Visits(rows, rule_count), RuleSet(map(rule, range(rule_count)), range(CLASSES))
-    data = RuleAugmentDataModule(DataLoader(visits, 32, shuffle=True), rules, records={"train": visits.records})
-    clock, marks = Clock(), []
-
-    class Marks(L.Callback):
-        def on_fit_start(self, *args: Any) -> None:
-            marks.append((time.perf_counter(), peak_mb()))
-
-        def on_train_start(self, *args: Any) -> None:
-            self.on_fit_start()
-
-    callbacks = [DomainFaithfulCallback(rules), clock, Marks()]
-    trainer = L.Trainer(
-        max_steps=600, callbacks=callbacks, enable_progress_bar=False, **recipe.trainer_options("cpu", 1)
-    )
-    trainer.fit(Plain(nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32), datamodule=data)
-    seconds, memory = np.diff(marks, axis=0)[0]
-    return {
-        "rows": rows,
-        "rules": rule_count,
-        "indexing, s": seconds,
-        "peak memory added, MB": memory,
-        "step, ms": clock.median_ms(),
-    }
+def resident_mb(kind: str) -> float:
+    """Return the present (``VmRSS``) or the peak (``VmHWM``) memory of this process, on Linux."""
+    return int(Path("/proc/self/status").read_text().split(f"{kind}:")[1].split()[0]) / 1024
 
 
 def main() -> None:
-    sizes = [(100_000, 10), (100_000, 1_000), (1_000_000, 1_000)]
-    table = []
-    for size in sizes:  # a process each, so that each has its own peak
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            table.append(pool.submit(measure, *size).result())
+    torch.set_num_threads(1)
+    table: list[dict[str, Any]] = []
+    fits = {}
+    fit(Plain(nn.Identity(), 16), DataLoader(Visits(32, 1)), steps=1)  # the first fit imports much of torch
+    for rows, count in ((100_000, 10), (100_000, 1_000), (1_000_000, 1_000)):
+        visits, rules = Visits(rows, count), RuleSet(map(rule, range(count)), range(CLASSES))
+        loader = DataLoader(visits, 32, shuffle=True)
+        data = RuleAugmentDataModule(loader, rules, records={"train": visits.records})
+        module = Plain(nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32)
+        began, before = time.perf_counter(), resident_mb("VmRSS")
+        fit(module, data, DomainFaithfulCallback(rules), steps=1)
+        seconds, added = time.perf_counter() - began, resident_mb("VmHWM") - before
+        table.append({"rows": rows, "rules": count, "to the first step, s": seconds, "peak memory added, MB": added})
+        fits[f"{rows} {count}"] = partial(fit, module, data, DomainFaithfulCallback(rules), steps=500)
+    times = step_times(fits)
+    for row, name in zip(table, times, strict=True):
+        row["step, over the first row's"] = quartiles(times[name] / times.iloc[:, 0])
     print_table(pd.DataFrame(table))
 
 

@@ -6,9 +6,9 @@ single tensor operation, which only some rules allow. Times include loading the 
 """
 
 import copy
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.ledger import spread
+from benchmarks.relay import WARM_UP, quartiles, step_times
 from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
 
-ALPHA, BETA, CLASSES, MARK, WARM_UP = 0.2, 0.5, 4, 7, 2
+ALPHA, BETA, CLASSES, MARK = 0.2, 0.5, 4, 7
 
 
 class Plain(L.LightningModule):
@@ -77,19 +77,6 @@ class RowByRow(TensorDataset):
         return x, y, made if RULES[0].when(made) else x
 
 
-class Clock(L.Callback):
-    """Notes when each step ends."""
-
-    def __init__(self) -> None:
-        self.ends: list[float] = []
-
-    def on_train_batch_end(self, *args: Any) -> None:
-        self.ends.append(time.perf_counter())
-
-    def median_ms(self) -> float:
-        return 1000 * float(np.median(np.diff(self.ends[WARM_UP - 1 :])))
-
-
 class Bert(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -116,21 +103,18 @@ class Case:
 
 
 CASES = {
-    "tiny MLP": Case(lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32, lambda n: torch.randn(n, 16), 32, 200),
-    "small BERT": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 64)), 16, 8),
-    "ResNet-18": Case(resnet, 512, lambda n: torch.randn(n, 3, 32, 32), 16, 4),
+    "tiny MLP": Case(lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32, lambda n: torch.randn(n, 16), 32, 500),
+    "small BERT": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 64)), 16, 40),
+    "ResNet-18": Case(resnet, 512, lambda n: torch.randn(n, 3, 32, 32), 16, 20),
 }
 
 
-def step_ms(module: L.LightningModule, data: Any, *callbacks: L.Callback) -> float:
-    """Return the median time of a step over one epoch."""
-    clock = Clock()
-    options = recipe.trainer_options("cpu", 1)
-    L.Trainer(max_epochs=1, callbacks=[*callbacks, clock], enable_progress_bar=False, **options).fit(module, data)
-    return clock.median_ms()
+def fit(module: L.LightningModule, data: Any, *callbacks: L.Callback, steps: int = -1) -> None:
+    options = recipe.trainer_options("cpu", 1) | {"max_epochs": 1, "max_steps": steps, "enable_progress_bar": False}
+    L.Trainer(callbacks=list(callbacks), **options).fit(module, data)
 
 
-def main(rounds: int = 5) -> None:
+def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     table = []
@@ -138,20 +122,23 @@ def main(rounds: int = 5) -> None:
         count, trunk = case.batch_size * (case.steps + WARM_UP), case.trunk()
         tensors = case.inputs(count), torch.randint(CLASSES, (count,))
         loader, by_row = (DataLoader(kind(*tensors), case.batch_size) for kind in (TensorDataset, RowByRow))
-        data = RuleAugmentDataModule(loader, RULES)
-        times = pd.DataFrame(
+        plugin = RuleAugmentDataModule(loader, RULES), DomainFaithfulCallback(RULES, ALPHA, BETA)
+        times = step_times(
             {
-                "row by row": step_ms(HandWritten(trunk, case.width), by_row),
-                "plugin": step_ms(Plain(trunk, case.width), data, DomainFaithfulCallback(RULES, ALPHA, BETA)),
-                "whole batch": step_ms(HandWritten(trunk, case.width), loader),
+                "row by row": partial(fit, HandWritten(trunk, case.width), by_row),
+                "plugin": partial(fit, Plain(trunk, case.width), *plugin),
+                "whole batch": partial(fit, HandWritten(trunk, case.width), loader),
             }
-            for _ in range(rounds)
         )
         for form in ("row by row", "whole batch"):
             hand, ours = times[form], times["plugin"]
-            figures = {"by hand, ms": hand, "plugin, ms": ours, "more, ms": ours - hand, "ratio": ours / hand}
-            table.append({"model": name, "by hand": form, **{key: spread(v, 2) for key, v in figures.items()}})
-    print_table(pd.DataFrame(table), f"Median step time, over {rounds} alternating rounds")
+            figures = {
+                "by hand, ms": hand.median(),
+                "more, ms": quartiles(ours - hand),
+                "ratio": quartiles(ours / hand),
+            }
+            table.append({"model": name, "steps": len(times), "by hand": form, **figures})
+    print_table(pd.DataFrame(table), "The plugin's step against a hand-written one: median (middle half)")
 
 
 if __name__ == "__main__":
