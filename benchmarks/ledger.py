@@ -29,8 +29,3 @@ class Ledger:
     def frame(self) -> pd.DataFrame:
         """Return every row, with its job's key."""
         return pd.DataFrame([{**row, **entry["key"]} for entry in self._entries() for row in entry["rows"]])
-
-
-def spread(values: Any, digits: int = 3) -> str:
-    """Return the mean and the standard deviation over seeds."""
-    return f"{values.mean():.{digits}f}" + (f" ± {values.std():.{digits}f}" if len(values) > 1 else "")

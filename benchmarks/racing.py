@@ -10,7 +10,7 @@ import stable_baselines3
 import typer
 from stable_baselines3.common.callbacks import BaseCallback
 
-from benchmarks.ledger import Ledger, spread
+from benchmarks.ledger import Ledger
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
@@ -19,6 +19,7 @@ from lightning_dfdl.tasks.racing.dqn import DQN, PATIENCE, REWARD_SCALE, WARM_UP
 from lightning_dfdl.tasks.racing.environment import TEST_TRACKS, RacingEnv, training_tracks
 from lightning_dfdl.tasks.racing.evaluation import evaluate
 from lightning_dfdl.tasks.racing.road_rules import stay_on_track
+from lightning_dfdl.tasks.recipe import spread
 from recipes.car_racing import VARIANTS, learning_curve, train
 
 TRACKS, CONTROLLER_EPISODES, GOOD = TEST_TRACKS[:10], 3, 700

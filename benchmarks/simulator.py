@@ -5,11 +5,11 @@ import time
 import gymnasium
 import pandas as pd
 
-from benchmarks.ledger import spread
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.racing.controller import Controller
 from lightning_dfdl.tasks.racing.environment import CONTROLS, FRAMES_PER_ACTION, RacingEnv
+from lightning_dfdl.tasks.recipe import spread
 
 ACTIONS = 200
 

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from benchmarks.ledger import Ledger, spread
+from benchmarks.ledger import Ledger
 from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, RuleSet, audit
 from lightning_dfdl.auditing import coverage
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
+from lightning_dfdl.tasks.recipe import spread
 
 LABELS, LABELLED, VALIDATION = ["ham", "spam"], 40, 200
 OUT = Path("runs/benchmarks")

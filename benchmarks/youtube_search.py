@@ -11,7 +11,7 @@ import optuna
 import pandas as pd
 import typer
 
-from benchmarks.ledger import Ledger, spread
+from benchmarks.ledger import Ledger
 from benchmarks.youtube import (
     LABELS,
     OUT,
@@ -26,6 +26,7 @@ from benchmarks.youtube import (
 from lightning_dfdl import DFDLWarning, RuleSet, search
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
+from lightning_dfdl.tasks.recipe import spread
 from lightning_dfdl.tuning._book import RANDOM_TRIALS
 
 SEEDS, RULES, TRIALS = range(5), 7, 12

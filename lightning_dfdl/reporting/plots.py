@@ -39,6 +39,15 @@ def curves(frame: pd.DataFrame, x: str, y: str, by: str) -> Figure:
     return figure
 
 
+def clouds(frame: pd.DataFrame, x: str, y: str, by: str) -> Figure:
+    """Draw each row as a dot, in one colour per value of ``by``."""
+    figure, axes = new_axes(x, y)
+    for name, rows in frame.groupby(by, sort=False):
+        axes.plot(rows[x], rows[y], "o", alpha=0.8, label=literal(name))
+    figure.legend(frameon=False, loc="outside right upper")
+    return figure
+
+
 def intervals(frame: pd.DataFrame, item: str, by: str, xlabel: str) -> Figure:
     """Draw shares with their intervals (``value``, ``low``, ``high``), one line per item. Of many, the lowest show."""
     lowest = set(frame.groupby(item)["value"].min().nsmallest(_MOST_INTERVALS).index)

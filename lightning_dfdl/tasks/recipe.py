@@ -19,6 +19,7 @@ Seed = Annotated[int, typer.Option(help="Seed of every random choice.", min=0)]
 Accelerator = Annotated[str, typer.Option(help="Lightning's accelerator: auto, cpu, gpu or mps.")]
 Devices = Annotated[int, typer.Option(help="Number of devices.", min=1)]
 Search = Annotated[int, typer.Option(help="Search alpha and beta in this many trials first.", min=0)]
+Seeds = Annotated[int, typer.Option(help="How many seeds to run, counting up from --seed.", min=1)]
 Quick = Annotated[bool, typer.Option("--quick", help="A smoke run of under a minute. Its figures mean nothing.")]
 
 
@@ -41,7 +42,7 @@ def quiet_lightning() -> None:
         warnings.filterwarnings("ignore", message=f".*{hint}")
 
 
-def trainer_options(accelerator: str, devices: int) -> dict[str, Any]:
+def trainer_options(accelerator: str, devices: int, *, spare_parameters: bool = False) -> dict[str, Any]:
     """Return the arguments of a Trainer that leaves no files behind, after checking that the hardware exists."""
     import lightning as L
     from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -59,7 +60,8 @@ def trainer_options(accelerator: str, devices: int) -> dict[str, Any]:
         raise SetupError(
             f"Cannot use --accelerator {accelerator} --devices {devices}: {error} Try --accelerator cpu --devices 1."
         ) from error
-    return options
+    # Some recipes' networks have parts that a batch may not reach.
+    return options | ({"strategy": "ddp_find_unused_parameters_true"} if devices > 1 and spare_parameters else {})
 
 
 def choose(option: str, text: str, known: Iterable[str]) -> list[str]:
@@ -79,9 +81,18 @@ def prepare(out: Path) -> None:
     (out / ".writable").unlink(missing_ok=True)
 
 
-def finish(out: Path, title: str, table: pd.DataFrame, settings: Mapping[str, Any]) -> None:
-    """Write ``out/metrics.json``, and print the table."""
+def spread(values: Any, digits: int = 3) -> str:
+    """Return the mean and the standard deviation over seeds."""
+    if values.isna().all():
+        return "no data"
+    return f"{values.mean():.{digits}f}" + (f" ± {values.std():.{digits}f}" if values.count() > 1 else "")
+
+
+def finish(
+    out: Path, title: str, table: pd.DataFrame, settings: Mapping[str, Any], shown: pd.DataFrame | None = None
+) -> None:
+    """Write the table to ``out/metrics.json``, and print it or what is ``shown`` in its place."""
     results = json.loads(table.to_json(orient="records"))
     write_text(out / "metrics.json", json.dumps({"title": title, "settings": settings, "results": results}, indent=2))
-    print_table(table, title)
+    print_table(table if shown is None else shown, title)
     print(f"Results are in {out}")

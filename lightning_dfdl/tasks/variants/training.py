@@ -1,0 +1,104 @@
+"""Training one variant, and tuning it on validation data."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import lightning as L
+
+from lightning_dfdl.tasks.variants.distillation import Student
+from lightning_dfdl.tasks.variants.knowledge import Knowledge
+from lightning_dfdl.tasks.variants.learner import SCORE, Learner, collated, loader
+from lightning_dfdl.tasks.variants.problem import Problem
+from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
+from lightning_dfdl.tuning import search
+
+NAMES = ("baseline", "cat", "mapped", "distillation", "ra", "ra-wcr", "dfdl")
+_WEIGHED = ("distillation", "ra")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A way to use the rules, with its settings.
+
+    Attributes:
+        weight: The teacher's share in distillation, ``mix`` in RA, and alpha in RA-WCR and DFDL.
+        lr_factor: Scales the task's learning rate.
+    """
+
+    name: str
+    weight: float = 0.0
+    beta: float = 0.0
+    lr_factor: float = 1.0
+
+    @classmethod
+    def guessed(cls, name: str, problem: Problem) -> "Variant":
+        """Return a variant with its settings before any tuning."""
+        settings = {"distillation": (0.5, 0.0), "ra": (0.2, 0.0), "ra-wcr": (0.2, 0.5)}
+        return cls(name, *(settings | {"dfdl": (problem.alpha, problem.beta)}).get(name, (0.0, 0.0)))
+
+
+def _data(problem: Problem, seed: int, mix: float = 0.0) -> RuleAugmentDataModule:
+    collate = partial(collated, problem.encode)
+    train = loader(problem.train, problem.batch_size, collate, shuffle=True)
+    validation = loader(problem.validation, 2 * problem.batch_size, collate)
+    return RuleAugmentDataModule(train, problem.rules, val=validation, mix=mix, seed=seed)
+
+
+def _schedule(problem: Problem) -> dict[str, Any]:
+    every = max(problem.steps // problem.validations, 1)
+    in_steps = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": every}
+    return {"max_steps": problem.steps, "num_sanity_val_steps": 0, "enable_progress_bar": False, **in_steps}
+
+
+def fit(problem: Problem, variant: Variant, seed: int, **options: Any) -> Learner:
+    """Return a trained model, on the device that trained it. ``options`` go to the Trainer."""
+    L.seed_everything(seed, verbose=False)
+    name, problem = variant.name, replace(problem, lr=problem.lr * variant.lr_factor)
+    knowledge = Knowledge(problem.rules)
+    hints = {"cat": knowledge.input_concepts, "mapped": knowledge.output_concepts}.get(name)
+    model = Student(problem, variant.weight, seed) if name == "distillation" else Learner(problem, hints)
+    data, callbacks = None, list(options.pop("callbacks", []))
+    if name == "ra":
+        data = _data(problem, seed, mix=variant.weight)
+    elif name in ("ra-wcr", "dfdl"):
+        data, on = _data(problem, seed), "head" if name == "ra-wcr" else "both"
+        callbacks.append(DomainFaithfulCallback(problem.rules, variant.weight, variant.beta, on=on))  # type: ignore[arg-type]
+    trainer = L.Trainer(callbacks=callbacks, **_schedule(problem) | options)
+    trainer.fit(model, datamodule=data)
+    return model.to(trainer.strategy.root_device)
+
+
+def tuned(problem: Problem, name: str, trials: int, seed: int, **options: Any) -> Variant:
+    """Return a variant with the best settings of so many runs on validation data.
+
+    DFDL searches alpha and beta. Distillation and RA try their weight. The others have no setting of their own, or
+    keep the published one, and spend their runs on the learning rate.
+    """
+    guess = Variant.guessed(name, problem)
+    if trials < 2:
+        return guess
+    if name == "dfdl":
+        with tempfile.TemporaryDirectory() as scratch:
+            best = search(
+                partial(Learner, problem),
+                _data(problem, seed),
+                problem.rules,
+                monitor=SCORE,
+                n_trials=trials,
+                trainer_kwargs=_schedule(problem) | options,
+                guess={"alpha": guess.weight, "beta": guess.beta},
+                seeds=[seed],
+                seed=seed,
+                directory=scratch,
+            )
+        return replace(guess, weight=best.alpha, beta=best.beta)
+    factors = [2.0 ** (math.ceil(trial / 2) * (1 if trial % 2 else -1)) for trial in range(trials)]  # 1, 2, 1/2, 4...
+    if name in _WEIGHED:
+        odds = [guess.weight / (1 - guess.weight) * factor**2 for factor in factors]
+        tried = [replace(guess, weight=odd / (1 + odd)) for odd in odds]
+    else:
+        tried = [replace(guess, lr_factor=factor) for factor in factors]
+    return max(tried, key=lambda variant: fit(problem, variant, seed, **options).best_score)
