@@ -19,12 +19,13 @@ class Ledger:
     def _entries(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self._path.read_text().splitlines()]
 
-    def once(self, job: Callable[[], list[dict[str, Any]]], **key: Any) -> None:
-        """Run a job, unless one with this key has finished."""
+    def once(self, job: Callable[[], list[dict[str, Any]]], **key: Any) -> list[dict[str, Any]]:
+        """Return a job's rows, and run it only if none with this key has finished."""
         if all(entry["key"] != key for entry in self._entries()):
             line = json.dumps({"key": key, "rows": job()})
             with self._path.open("a") as file:
                 file.write(line + "\n")
+        return list(next(entry["rows"] for entry in self._entries() if entry["key"] == key))
 
     def frame(self) -> pd.DataFrame:
         """Return every row, with its job's key."""

@@ -1,7 +1,6 @@
 """YouTube spam with 40 labels and the rest as an unlabelled pool: check, audit, train and report."""
 
 import csv
-import os
 import re
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -15,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.data import data_folder
 from benchmarks.ledger import Ledger
 from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, RuleSet, audit
 from lightning_dfdl.auditing import coverage
-from lightning_dfdl.errors import DataError
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.recipe import spread
@@ -26,13 +25,6 @@ from lightning_dfdl.tasks.recipe import spread
 LABELS, LABELLED, VALIDATION = ["ham", "spam"], 40, 200
 OUT = Path("runs/benchmarks")
 Comments = list[tuple[str, int]]
-
-
-def data_folder() -> Path:
-    folder = Path(os.environ.get("DFDL_DATA", "../shared/data"))
-    if not (folder / "youtube").is_dir():
-        raise DataError(f"{folder} has no youtube folder. Set DFDL_DATA as docs/benchmarks.md describes.")
-    return folder
 
 
 def comments(folder: Path, split: str) -> Comments:
@@ -156,7 +148,7 @@ def test_run(task: Task, rules: RuleSet, seed: int, alpha: float, setting: int) 
 
 
 def main() -> None:
-    folder = data_folder()
+    folder = data_folder("youtube")
     rules = RuleSet.from_file(write_rule_file(folder, OUT / "youtube.csv"), LABELS)
     print_table(coverage(rules, *zip(*comments(folder, "train"), strict=True)), "The rules on the first four videos")
     tuning, testing, alphas = Ledger("youtube_tuning"), Ledger("youtube"), (0.0, 0.2)

@@ -11,6 +11,7 @@ import optuna
 import pandas as pd
 import typer
 
+from benchmarks.data import data_folder
 from benchmarks.ledger import Ledger
 from benchmarks.youtube import (
     LABELS,
@@ -18,7 +19,6 @@ from benchmarks.youtube import (
     STEPS,
     BagOfWords,
     Task,
-    data_folder,
     trained,
     trainer_options,
     write_rule_file,
@@ -72,7 +72,7 @@ def progress(folder: Path, sampler: str, seed: int) -> list[dict[str, Any]]:
 
 def main(part: Annotated[str, typer.Argument(help="safety or samplers.")] = "safety") -> None:
     warnings.simplefilter("ignore", DFDLWarning)
-    folder, ledger = data_folder(), Ledger(f"youtube_{recipe.choose('PART', part, ['safety', 'samplers'])[0]}")
+    folder, ledger = data_folder("youtube"), Ledger(f"youtube_{recipe.choose('PART', part, ['safety', 'samplers'])[0]}")
     if part == "samplers":
         for seed in range(100, 105):
             for sampler in SAMPLERS:

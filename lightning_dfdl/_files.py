@@ -1,7 +1,9 @@
 """Reading users' files in any common encoding, replacing them atomically, and refusing those from the future."""
 
 import codecs
+import gzip
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,10 +14,13 @@ StrPath = str | os.PathLike[str]
 
 
 def read_bytes(path: StrPath, limit_mb: int | None = None) -> bytes:
-    """Return a file's content, or say why it cannot be had."""
+    """Return a file's content, unpacked if its name ends in .gz, or say why it cannot be had."""
+    place = Path(path).expanduser()
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with gzip.open(place) if place.suffix.lower() == ".gz" else place.open("rb") as file:
             data = file.read(-1 if limit_mb is None else limit_mb * 10**6 + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(f"{path} is not a whole gzip file: {error}. Fetch it again, or rename it.") from error
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
     if limit_mb is not None and len(data) > limit_mb * 10**6:

@@ -50,10 +50,8 @@ def runs(
     predicate: str, variant: str, seeds: range, trials: int, options: dict[str, Any], **setting: Any
 ) -> list[dict[str, Any]]:
     """Tune one variant on one predicate, and test it with every seed."""
-    problem, examine = (
-        partial(problem_of, predicate, variant, **setting),
-        partial(regression.examine, PREDICATES[predicate]),
-    )
+    problem = partial(problem_of, predicate, variant, **setting)
+    examine = partial(regression.examine, PREDICATES[predicate])
     rows = compare(problem, examine, [variant], seeds, trials, **options)
     return [{"predicate": predicate, **setting, **row} for row in rows]
 
@@ -91,10 +89,8 @@ def main(
     quick: recipe.Quick = False,
 ) -> None:
     """Compare ways to use rules by their RMSE over [-1, 1]."""
-    chosen, names = (
-        recipe.choose("--predicates", predicates, PREDICATES),
-        recipe.choose("--variants", variants, VARIANTS),
-    )
+    chosen = recipe.choose("--predicates", predicates, PREDICATES)
+    names = recipe.choose("--variants", variants, VARIANTS)
     sweep = sweep and recipe.choose("--sweep", sweep, SWEEPS)[0]
     options = recipe.trainer_options(accelerator, devices)
     recipe.prepare(out)

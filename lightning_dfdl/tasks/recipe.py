@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ import typer
 
 from lightning_dfdl._files import replacing, write_text
 from lightning_dfdl.errors import SetupError, suggest
-from lightning_dfdl.reporting.terminal import mistakes_as_messages, print_table
+from lightning_dfdl.reporting.terminal import mistakes_as_messages, print_table, printable
 
 Out = Annotated[Path, typer.Option(help="Folder for the results.", file_okay=False)]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.", min=0)]
@@ -79,6 +80,14 @@ def prepare(out: Path) -> None:
     with replacing(out / ".writable") as scratch:
         scratch.touch()
     (out / ".writable").unlink(missing_ok=True)
+
+
+def say(message: object) -> None:
+    """Tell the user something beside the results, once however many ranks there are."""
+    from lightning.pytorch.utilities import rank_zero_only
+
+    if text := printable(message):
+        rank_zero_only(print)(text, file=sys.stderr)
 
 
 def spread(values: Any, digits: int = 3) -> str:

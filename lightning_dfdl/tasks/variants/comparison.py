@@ -1,6 +1,5 @@
 """Running variants over seeds, and setting their results side by side."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -38,7 +37,7 @@ def compare(
     for seed in seeds:
         problem = problem_of(seed)
         for name in names:
-            rank_zero_only(print)(f"Training {name} with seed {seed}", file=sys.stderr)
+            recipe.say(f"Training {name} with seed {seed}")
             if name not in variants:
                 variants[name] = tuned(problem, name, trials, seed, **options)
             rows.append(result_of(variants[name], seed, examine(fit(problem, variants[name], seed, **options))))

@@ -1,0 +1,44 @@
+"""Comments in the columns of Jigsaw's toxic comment challenge."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from lightning_dfdl.errors import DataError
+from lightning_dfdl.tasks.tables import Table
+
+LABELS = ("toxic", "obscene", "threat", "insult", "hate")
+_COLUMNS = ("toxic", "obscene", "threat", "insult", ("identity_hate", "hate"))
+_TEXT = ("comment_text", "text")
+_UNSCORED = -1  # the challenge's own mark
+Comment = tuple[str, list[float]]
+
+
+def _label(table: Table, text: str) -> float:
+    value = {"true": 1.0, "false": 0.0}.get(text.casefold())
+    value = table.number(text) if value is None else value
+    if value not in (0, 1, _UNSCORED):
+        raise DataError(f"The label is {text}. Write 0 or 1.")
+    return value
+
+
+def read_comments(path: Path) -> tuple[list[Comment], dict[str, int]]:
+    """Return the usable comments of a table, or of a folder's train.csv, and how many were left out for each reason."""
+    table = Table(path / "train.csv" if path.is_dir() else path, [_TEXT, *_COLUMNS])
+    texts, labels = table.column(_TEXT, str), [table.column(name, partial(_label, table)) for name in _COLUMNS]
+    table.check()
+    rows = [(text, list(row)) for text, *row in zip(texts, *labels, strict=True) if text]
+    comments = [(text, row) for text, row in rows if _UNSCORED not in row]
+    if not comments:
+        raise DataError(f"{path} has no comment with both text and labels. Check its columns.")
+    return comments, {"empty": len(texts) - len(rows), "unscored": len(rows) - len(comments)}
+
+
+def held_out(comments: Sequence[Comment], share: float, seed: int) -> tuple[list[Comment], list[Comment]]:
+    """Return the rest, and a random share."""
+    if (count := round(share * len(comments))) < 1:
+        raise DataError(f"{len(comments)} comments are too few to hold {share:.0%} of them out. Give more.")
+    shuffled = [comments[place] for place in np.random.default_rng(seed).permutation(len(comments))]
+    return shuffled[count:], shuffled[:count]
