@@ -17,8 +17,8 @@ from lightning_dfdl.tasks.medication.visits import Omissions, Visit
 from lightning_dfdl.tasks.variants import NAMES, summarize
 from recipes.medication import Size, Task, load
 
-NARROW = Size(width=64, dropout=0.1, lr=0.003, epochs=30, pretraining_epochs=10)
-FEW, VALIDATED, TRIALS = 2000, 3000, 6
+NARROW = Size(width=64, dropout=0.1, lr=0.0015, epochs=30, pretraining_epochs=2)
+FEW, VALIDATED, TRIALS = 2000, 3000, 5
 TABLES = (
     ["Jaccard", "F1", "PR-AUC", "swapped Jaccard", "swapped F1", "swapped PR-AUC", "adherence"],
     ["rare PR-AUC", "unseen", "seen 1-4", "seen 5-19", "seen 20+", "no rule", "rare share"],
@@ -42,7 +42,7 @@ def namcs(training_visits: int | None) -> Task:
 def main(part: Annotated[str, typer.Argument(help="few, or all of the training visits.")] = "few") -> None:
     few = recipe.choose("PART", part, ["few", "all"])[0] == "few"
     task, ledger = namcs(FEW if few else None), Ledger(f"medication_{part}")
-    size = NARROW if few else replace(NARROW, epochs=10, pretraining_epochs=2, batch_size=128)
+    size = NARROW if few else replace(NARROW, epochs=8, pretraining_epochs=1, batch_size=128)
     print(task.omitted)
     problem_of = cache(partial(task.problem, size, **recipe.trainer_options("cpu", 1)))
     tuning = Ledger(f"medication_{part}_tuning")

@@ -121,7 +121,8 @@ def main(
     if "reward on stock pixels" in frame:
         print_table(frame[["variant", "reward", "reward on stock pixels"]].dropna())
     learners = frame.query("length == 100 and variant in ('baseline', 'steer-back', 'ra-wcr')")
-    plots.save(plots.curves(learners, "episodes", "reward", "variant"), "runs/benchmarks/racing.png")
+    if len(learners):
+        plots.save(plots.curves(learners, "episodes", "reward", "variant"), "runs/benchmarks/racing.png")
 
 
 if __name__ == "__main__":

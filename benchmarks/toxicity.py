@@ -49,17 +49,22 @@ def jigsaw(folder: Path, *, small: bool) -> Task:
     train, validation = held_out(comments_of(folder / "jigsaw" / "train_enriched.csv"), 0.15, seed=0)
     lexicon = Lexicon.read(folder / "lexicons" / "ldnoobw_en.txt")
     if small:
-        return Task(train, validation, lexicon, small_encoder(), MAX_LENGTH, epochs=3, batch_size=32, lr=0.002)
+        return Task(train, validation, lexicon, small_encoder(), MAX_LENGTH, epochs=3, batch_size=32, lr=0.001)
     tokenizer = load_tokenizer(MINILM)
 
     def short(comments: list[Comment]) -> list[Comment]:
         return [comment for comment in comments if len(tokenizer(comment[0], truncation=True)["input_ids"]) <= SHORT]
 
-    return Task(short(train)[:SHORT_ROWS], short(validation), lexicon, MINILM, MAX_LENGTH, epochs=3, batch_size=16, lr=1e-4)
+    return Task(
+        short(train)[:SHORT_ROWS], short(validation), lexicon, MINILM, MAX_LENGTH, epochs=3, batch_size=16, lr=1e-4
+    )
 
 
 def main(part: Annotated[str, typer.Argument(help="small or minilm.")] = "small") -> None:
-    small, folder = recipe.choose("PART", part, ["small", "minilm"])[0] == "small", data_folder("jigsaw", "lexicons", "hatecheck")
+    small, folder = (
+        recipe.choose("PART", part, ["small", "minilm"])[0] == "small",
+        data_folder("jigsaw", "lexicons", "hatecheck"),
+    )
     task, tested = jigsaw(folder, small=small), comments_of(folder / "jigsaw" / "test_natural.csv")
     cases = pd.read_csv(folder / "hatecheck" / "test_suite_cases.csv")
     profanity = cases["test_case"][cases["functionality"] == "profanity_nh"].str.strip().tolist()

@@ -13,7 +13,7 @@ from lightning_dfdl import RuleSet
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.medication import gbert, scoring
-from lightning_dfdl.tasks.medication.indications import Indications, read_indications, rules_of, within_category
+from lightning_dfdl.tasks.medication.indications import Indications, read_indications, rules_of
 from lightning_dfdl.tasks.medication.made_up import made_up
 from lightning_dfdl.tasks.medication.mimic import read_mimic
 from lightning_dfdl.tasks.medication.plain import read_visits
@@ -43,7 +43,7 @@ class Size:
 
 @dataclass
 class Task:
-    """The rules and the model's vocabulary come from the training visits alone."""
+    """The rules and the model's vocabulary come from the training visits and the indications alone."""
 
     train: list[Visit]
     validation: list[Visit]
@@ -55,8 +55,8 @@ class Task:
     def __post_init__(self) -> None:
         self.labels = sorted({drug for visit in (*self.train, *self.validation, *self.test) for drug in visit.drugs})
         self.known = [code for visit in self.train for code in visit.diagnoses]
-        swap, seen = within_category(self.known), set(self.known)
-        self.rules: RuleSet = rules_of(self.indications, self.labels, swap, self.omitted, exact=self.exact)
+        self.codes, seen = [*self.known, *(group.diagnosis for group in self.indications)], set(self.known)
+        self.rules: RuleSet = rules_of(self.indications, self.labels, self.codes, self.omitted, exact=self.exact)
         for code in (code for visit in self.test for code in visit.diagnoses if code not in seen):
             self.omitted.add("test diagnoses are not in training, and are read as their nearest known ancestor", code)
 
@@ -66,7 +66,9 @@ class Task:
     def problem(self, size: Size, seed: int, **options: Any) -> Problem:
         """Pre-train one encoder, from which every variant starts."""
         L.seed_everything(seed, verbose=False)
-        vocabulary = gbert.Vocabulary.of(self.known, self.labels)
+        vocabulary = gbert.Vocabulary.of(
+            self.codes, self.labels, personal=any(group.personal for group in self.indications)
+        )
         encoder = gbert.VisitEncoder(vocabulary, size.width, size.dropout)
         epoch = math.ceil(len(self.train) / (size.batch_size * options.get("devices", 1)))
         gbert.pretrain(encoder, self.train, size.pretraining_epochs * epoch, size.batch_size, size.lr, **options)
@@ -81,6 +83,8 @@ class Task:
             batch_size=size.batch_size,
             lr=size.lr,
             validations=min(size.epochs, 10),
+            alpha=0.7,
+            beta=0.0,
         )
 
 

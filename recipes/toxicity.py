@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from lightning_dfdl import Rule, RuleSet
+from lightning_dfdl import Rule, RuleSet, Unchanged
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules import Contains
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.toxicity import scoring
 from lightning_dfdl.tasks.toxicity.comments import LABELS, Comment, held_out, read_comments
 from lightning_dfdl.tasks.toxicity.encoder import Classifier, load_tokenizer
-from lightning_dfdl.tasks.toxicity.insertion import Insertion
+from lightning_dfdl.tasks.toxicity.insertion import Insertion, near_misses
 from lightning_dfdl.tasks.toxicity.lexicon import Lexicon
 from lightning_dfdl.tasks.toxicity.made_up import made_up, tiny_encoder
 from lightning_dfdl.tasks.variants import NAMES, Problem, Variant, compare, conclude, fit
@@ -69,7 +69,10 @@ class Task:
             )
             for labels, words in self.listed.by_labels(self.ties).items()
         ]
-        return RuleSet(rules, LABELS, multilabel=True)
+        misses = near_misses(list(self.listed.terms), self.listed.other_words(self.train), self.tokenizer)
+        plain = Insertion(misses, self.tokenizer, self.max_length)
+        control = Rule("another word changes nothing", lambda text: True, Unchanged(), plain)
+        return RuleSet([*rules, control], LABELS, multilabel=True)
 
     def problem(self, seed: int, **options: Any) -> Problem:
         """A model without rules is trained first, to say which comments seem harmless."""
@@ -83,7 +86,9 @@ class Task:
             steps=self.epochs * math.ceil(len(self.train) / (self.batch_size * options.get("devices", 1))),
             batch_size=self.batch_size,
             lr=self.lr,
-            validations=self.epochs,
+            alpha=0.7,
+            beta=0.0,
+            tolerance=0.005,
         )
         texts = [text for text, _ in (*self.train, *self.validation)]
         harmless = scoring.harmless(fit(plain, Variant("baseline"), seed, **options), texts)
@@ -92,7 +97,7 @@ class Task:
         return replace(plain, rules=self.rules(harmless or None))
 
     def exam(self, comments: list[Comment], **probes: Sequence[str]) -> scoring.Exam:
-        plain = self.lexicon.other_words(text for text, labels in comments if not any(labels))
+        plain = self.lexicon.other_words(comments)
         kinds = {"listed word": list(self.listed.terms), "held-out word": self.unlisted, "harmless word": plain}
         insertions = {kind: Insertion(words, self.tokenizer, self.max_length) for kind, words in kinds.items() if words}
         return scoring.Exam(comments, Contains(self.lexicon.terms), insertions, probes)
@@ -139,7 +144,7 @@ def main(
     comments, tested = (comments, comments_of(test)) if test else held_out(comments, 0.1, seed)
     with tempfile.TemporaryDirectory() as scratch:
         if quick:
-            comments, tested, model, epochs, lr = comments[:400], tested[:400], tiny_encoder(Path(scratch)), 12, 0.01
+            comments, tested, model, epochs, lr = comments[:400], tested[:400], tiny_encoder(Path(scratch)), 16, 0.004
         task = Task(*held_out(comments, 0.1, seed), words, model, max_length, epochs, batch_size, lr, ties, hold_out)
         problem, exam = task.problem(seed, **options), task.exam(tested)
         rows = compare(lambda _: problem, exam, names, range(seed, seed + seeds), search, **options)

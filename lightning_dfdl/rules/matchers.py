@@ -150,22 +150,26 @@ class Contains(Matcher):
         vars(self).update(words=listed_texts(words, "The word list"), field=field)
 
     @cached_property
-    def _terms(self) -> tuple[frozenset[str], Any]:
+    def _terms(self) -> tuple[frozenset[str], dict[str, Any]]:
+        """Single words, and the phrases by their longest word. Searching a text for every phrase is far slower."""
         terms = {folded_words(word.strip())[0] for word in self.words}
         simple = frozenset(term for term in terms if WORD.fullmatch(term))
-        phrases = [
-            (r"(?<!\w)" if WORD.match(term[0]) else "")
-            + r"\s+".join(map(regex.escape, term.split()))
-            + (r"(?!\w)" if WORD.match(term[-1]) else "")
-            for term in sorted(terms - simple)
-        ]
-        return simple, regex.compile("|".join(phrases)) if phrases else None
+        phrases: dict[str, list[str]] = {}
+        for term in sorted(terms - simple):
+            phrases.setdefault(max(WORD.findall(term), key=len, default=""), []).append(
+                (r"(?<!\w)" if WORD.match(term[0]) else "")
+                + r"\s+".join(map(regex.escape, term.split()))
+                + (r"(?!\w)" if WORD.match(term[-1]) else "")
+            )
+        return simple, {word: regex.compile("|".join(patterns)) for word, patterns in phrases.items()}
 
     def __call__(self, record: Any) -> bool:
         simple, phrases = self._terms
         for item in items(read_field(record, self.field)):
             text, words = folded_words(text_of(item))
-            if not simple.isdisjoint(words) or (phrases is not None and phrases.search(text)):
+            if not simple.isdisjoint(words):
+                return True
+            if phrases and any(phrases[word].search(text) for word in phrases.keys() & {"", *words}):
                 return True
         return False
 

@@ -22,22 +22,25 @@ KINDS, MASKED = ("diagnoses", "drugs"), 0.15
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The diagnoses of the training visits, and the drug classes."""
+    """The diagnoses and the drug classes. G-BERT reads age and sex only if ``personal``, for rules that need them."""
 
     diagnoses: Ontology
     drugs: Ontology
+    personal: bool
 
     @classmethod
-    def of(cls, diagnoses: Sequence[str], labels: Sequence[str]) -> "Vocabulary":
+    def of(cls, diagnoses: Sequence[str], labels: Sequence[str], *, personal: bool = False) -> "Vocabulary":
         """Build both hierarchies."""
-        return cls(Ontology(diagnoses, codes.icd9_path), Ontology(labels, codes.atc_path))
+        return cls(Ontology(diagnoses, codes.icd9_path), Ontology(labels, codes.atc_path), personal)
 
     def encode(self, records: list[Record]) -> Batch:
         """Return a batch. Its earlier visits are one flat list, and ``history`` averages each row's own."""
         past = [(row, *visit) for row, record in enumerate(records) for visit in record["history"]]
         rows, diagnoses, drugs = zip(*past, strict=True) if past else ((), (), ())
         owned = (torch.arange(len(records))[:, None] == torch.tensor(rows, dtype=torch.int64)).float()
+        people = [[row["age"] / 50 - 1, row["sex"] == "F", row["sex"] == "M"] for row in records]
         return {
+            "person": torch.tensor(people, dtype=torch.float32).nan_to_num(),
             "diagnoses": self.diagnoses.encode([record["diagnoses"] for record in records]),
             "past_diagnoses": self.diagnoses.encode(diagnoses),
             "past_drugs": self.drugs.encode(drugs),
@@ -120,12 +123,15 @@ class GBert(nn.Module):
         super().__init__()
         self.encoder, width = copy.deepcopy(pretrained), pretrained.width
         self.hints = nn.Linear(hints, width, bias=False) if hints else None
+        self.person = nn.Linear(3, width, bias=False) if pretrained.vocabulary.personal else None
         self.head = _head(3 * width, len(pretrained.vocabulary.drugs.codes), pretrained.dropout)
 
     def forward(self, batch: Batch) -> Tensor:
         present, history = self.encoder("diagnoses", batch["diagnoses"]), batch["history"]
         if self.hints is not None:
             present = present + self.hints(batch["hints"])
+        if self.person is not None:
+            present = present + self.person(batch["person"])
         if history.shape[1]:
             means = [history @ self.encoder(kind, batch[f"past_{kind}"]) for kind in KINDS]
         else:

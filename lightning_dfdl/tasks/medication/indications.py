@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.rules import Between, Equals, Prefix, Rule, RuleSet, SwapWithin, Unchanged
+from lightning_dfdl.rules import Between, Equals, InsertWord, Prefix, Rule, RuleSet, SwapWithin, Unchanged
 from lightning_dfdl.tasks.medication import codes
 from lightning_dfdl.tasks.medication.visits import Omissions, Record, sex_of
 from lightning_dfdl.tasks.tables import Table
@@ -29,6 +29,11 @@ class Group(NamedTuple):
     def __str__(self) -> str:
         ages = f"aged {max(self.youngest, 0):g} to {self.oldest:g}" if self[2:] != (-math.inf, math.inf) else ""
         return " ".join(filter(None, (self.diagnosis, self.sex, ages)))
+
+    @property
+    def personal(self) -> bool:
+        """Whether the rule depends on age or sex."""
+        return self != Group(self.diagnosis)
 
     def matcher(self) -> Any:
         """Return the rule's ``when``."""
@@ -85,29 +90,40 @@ def within_category(known: Iterable[str]) -> SwapWithin:
     return SwapWithin(by_code, "diagnoses")
 
 
-def _itself_if_declined(swap: SwapWithin) -> Any:
-    def generator(record: Record, rng: np.random.Generator) -> Record:
-        return swap(record, rng) or record
+class SwapAndAdd:
+    """Swaps one diagnosis within its category, and adds one of the rule's own if the visit has none.
 
-    return generator
+    Swapping alone would never teach a rule whose diagnosis no training visit has.
+    """
+
+    def __init__(self, group: Group, swap: SwapWithin, members: Sequence[str]) -> None:
+        self._swap, self._has, self._add = swap, Prefix(group.diagnosis, "diagnoses"), InsertWord(members, "diagnoses")
+
+    def __call__(self, visit: Record, rng: np.random.Generator) -> Any:
+        visit = self._swap(visit, rng) or visit
+        return visit if self._has(visit) else self._add(visit, rng)
 
 
 def rules_of(
-    indications: Indications, labels: Sequence[str], swap: SwapWithin, omitted: Omissions, *, exact: bool = False
+    indications: Indications, labels: Sequence[str], known: Iterable[str], omitted: Omissions, *, exact: bool = False
 ) -> RuleSet:
-    """Return a rule for each group, and one that says that a swap within a category changes no drug.
+    """Return a rule for each group: it gets an indicated class, and its other drugs stay as they are.
 
-    A soft rule wants some indicated class. An exact one wants the class with the largest weight, as in the paper.
+    A soft rule wants any class of the table's. An exact one wants the class with the largest weight, as in the paper.
+    ``known`` holds the codes that counterfactuals may use, with at least one of each rule's category.
     """
-    rules, generator = [], _itself_if_declined(swap)
+    rules, members = [], defaultdict(list)
+    for code in sorted(known := set(known)):
+        members[codes.category(code)].append(code)
+    swap = within_category(known)
     for group, weights in indications.items():
-        for drug in weights.keys() - set(labels):
+        for drug in sorted(weights.keys() - set(labels)):
             omitted.add("indications name a class that no visit has, and were left out", drug)
         if usable := {drug: weight for drug, weight in weights.items() if drug in labels}:
             soft = {drug: weight / sum(usable.values()) for drug, weight in usable.items()}
             then = max(soft, key=soft.__getitem__) if exact else soft
-            rules.append(Rule(str(group), group.matcher(), then, generator, applies_to="matching"))
+            generator = SwapAndAdd(group, swap, members[group.diagnosis])
+            rules.append(Rule(str(group), group.matcher(), [then, Unchanged()], generator))
     if not rules:
         raise DataError("No indication names a drug class that the visits have. Check that both use ATC codes.")
-    alike = Rule("same category, same drugs", lambda visit: True, Unchanged(), swap)
-    return RuleSet([*rules, alike], labels, multilabel=True, threshold=THRESHOLD)
+    return RuleSet(rules, labels, multilabel=True, threshold=THRESHOLD)

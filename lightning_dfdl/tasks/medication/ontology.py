@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-HEADS, DEPTH, ABSENT = 4, 4, 0
+HEADS, DEPTH, ABSENT, ROOT = 4, 4, 0, 1
 
 
 class Ontology:
@@ -44,7 +44,8 @@ class OntologyEmbedding(nn.Module):
     def __init__(self, ontology: Ontology, width: int) -> None:
         super().__init__()
         self.register_buffer("links", ontology.links, persistent=False)
-        self.nodes = nn.Parameter(0.02 * torch.randn(len(ontology.nodes) + 1, width))
+        # All but the root start at zero, so that a code that training hardly meets reads as its ancestors do.
+        self.nodes = nn.Parameter(0.02 * torch.randn(width) * (torch.arange(len(ontology.nodes) + 1) == ROOT)[:, None])
         self.project = nn.Linear(width, width, bias=False)
         self.attention = nn.Parameter(0.1 * torch.randn(2, HEADS, width // HEADS))
         nn.init.orthogonal_(self.project.weight)

@@ -1,7 +1,7 @@
 """A list of curse words, and the labels that its categories are tied to."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,10 @@ import numpy as np
 from lightning_dfdl._files import read_text
 from lightning_dfdl.errors import DataError, SetupError, suggest
 from lightning_dfdl.tasks.tables import Table
-from lightning_dfdl.tasks.toxicity.comments import LABELS
+from lightning_dfdl.tasks.toxicity.comments import LABELS, Comment
 
 _TERM = ("text", "term", "word")
+_WORD = re.compile(r"\b[^\W\d_]{1,15}\b")
 _STEM = 4  # letters
 
 
@@ -69,7 +70,7 @@ class Lexicon:
             groups[tuple(label for label in LABELS if label in tied)].append(term)
         return dict(groups)
 
-    def other_words(self, texts: Iterable[str]) -> list[str]:
-        """Return the distinct words of some texts that are no part of any term."""
-        listed = {word for term in self.terms for word in re.findall(r"\w+", term)}
-        return sorted({word for text in texts for word in re.findall(r"\b[^\W\d_]{3,15}\b", text.lower())} - listed)
+    def other_words(self, comments: Iterable[Comment]) -> list[str]:
+        """Return the words of the comments without a label, commonest first, that are not terms."""
+        counts = Counter(word for text, labels in comments if not any(labels) for word in _WORD.findall(text.lower()))
+        return [word for word, _ in counts.most_common() if word not in self.terms]

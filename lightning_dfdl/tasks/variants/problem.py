@@ -25,6 +25,7 @@ class Problem:
         score: From the outputs for the validation batches, and those batches, to a number. More is better.
         validations: How often to validate. The best of those checkpoints is kept.
         alpha: The guess for DFDL, with ``beta``.
+        tolerance: If set, weights are tuned for adherence, and the score may fall this far behind the baseline's.
     """
 
     rules: RuleSet
@@ -39,6 +40,7 @@ class Problem:
     validations: int = 1
     alpha: float = 0.2
     beta: float = 0.5
+    tolerance: float | None = None
 
 
 def joined(batches: list[Batch], key: str) -> Tensor:

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 import lightning as L
+import numpy as np
 
+from lightning_dfdl.auditing import audit
 from lightning_dfdl.tasks.variants.distillation import Student
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
 from lightning_dfdl.tasks.variants.learner import SCORE, Learner, collated, loader
@@ -59,9 +61,11 @@ def fit(problem: Problem, variant: Variant, seed: int, **options: Any) -> Learne
     name, problem = variant.name, replace(problem, lr=problem.lr * variant.lr_factor)
     knowledge = Knowledge(problem.rules)
     hints = {"cat": knowledge.input_concepts, "mapped": knowledge.output_concepts}.get(name)
-    model = Student(problem, variant.weight, seed) if name == "distillation" else Learner(problem, hints)
+    model = (
+        Student(problem, variant.weight, seed) if name == "distillation" and variant.weight else Learner(problem, hints)
+    )
     data, callbacks = None, list(options.pop("callbacks", []))
-    if name == "ra":
+    if name == "ra" and variant.weight:
         data = _data(problem, seed, mix=variant.weight)
     elif name in ("ra-wcr", "dfdl"):
         data, on = _data(problem, seed), "head" if name == "ra-wcr" else "both"
@@ -74,8 +78,8 @@ def fit(problem: Problem, variant: Variant, seed: int, **options: Any) -> Learne
 def tuned(problem: Problem, name: str, trials: int, seed: int, **options: Any) -> Variant:
     """Return a variant with the best settings of so many runs on validation data.
 
-    DFDL searches alpha and beta. Distillation and RA try their weight. The others have no setting of their own, or
-    keep the published one, and spend their runs on the learning rate.
+    DFDL searches alpha and beta. Distillation and RA try their weight, and 0 as the search does. The others have no
+    setting of their own, or keep the published one, and spend their runs on the learning rate.
     """
     guess = Variant.guessed(name, problem)
     if trials < 2:
@@ -90,15 +94,31 @@ def tuned(problem: Problem, name: str, trials: int, seed: int, **options: Any) -
                 n_trials=trials,
                 trainer_kwargs=_schedule(problem) | options,
                 guess={"alpha": guess.weight, "beta": guess.beta},
+                goal="metric" if problem.tolerance is None else "adherence",
+                tolerance=problem.tolerance,
                 seeds=[seed],
                 seed=seed,
                 directory=scratch,
             )
         return replace(guess, weight=best.alpha, beta=best.beta)
     factors = [2.0 ** (math.ceil(trial / 2) * (1 if trial % 2 else -1)) for trial in range(trials)]  # 1, 2, 1/2, 4...
-    if name in _WEIGHED:
-        odds = [guess.weight / (1 - guess.weight) * factor**2 for factor in factors]
-        tried = [replace(guess, weight=odd / (1 + odd)) for odd in odds]
-    else:
+    if name not in _WEIGHED:
         tried = [replace(guess, lr_factor=factor) for factor in factors]
-    return max(tried, key=lambda variant: fit(problem, variant, seed, **options).best_score)
+        return max(tried, key=lambda variant: fit(problem, variant, seed, **options).best_score)
+    odds = [guess.weight / (1 - guess.weight) * factor**2 for factor in factors[:-1]]
+    tried = [replace(guess, weight=odd / (1 + odd)) for odd in odds]
+    plain = fit(problem, Variant("baseline"), seed, **options)
+    merits = {replace(guess, weight=0.0): _merit(plain, plain.best_score)}
+    merits |= {variant: _merit(fit(problem, variant, seed, **options), plain.best_score) for variant in tried}
+    return max(merits, key=merits.__getitem__)
+
+
+def _merit(model: Learner, baseline_score: float) -> float:
+    """Judge a run as ``search`` would."""
+    problem = model.problem
+    if problem.tolerance is None:
+        return model.best_score
+    if model.best_score < baseline_score - problem.tolerance:
+        return -math.inf
+    found = audit(model, model.val_dataloader(), problem.rules, forward=Learner.__call__)
+    return float(np.nanmean([found.adherence, found.counterfactual_adherence]))

@@ -12,7 +12,7 @@ from lightning_dfdl.tasks.animals import images, predictors
 from lightning_dfdl.tasks.animals.groups import GROUPS
 from lightning_dfdl.tasks.animals.knowledge import PARENTS, Knowledge
 from lightning_dfdl.tasks.recipe import trainer_options
-from tests.tasks.certified_recipes import run_recipe
+from tests.tasks.recipes import run_recipe
 
 ANIMALS = sorted(animal for group in GROUPS.values() for animal in group)
 MATRIX = np.random.default_rng(0).integers(2, size=(50, 85))

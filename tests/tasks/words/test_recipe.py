@@ -10,7 +10,7 @@ from lightning_dfdl.tasks.recipe import trainer_options
 from lightning_dfdl.tasks.words.data import Sizes, load
 from lightning_dfdl.tasks.words.methods import MAIN, METHODS
 from lightning_dfdl.tasks.words.training import Workshop
-from tests.tasks.certified_recipes import run_recipe
+from tests.tasks.recipes import run_recipe
 from tests.tasks.words.test_data import write_letters
 
 
