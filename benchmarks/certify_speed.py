@@ -21,8 +21,9 @@ from scipy import stats
 from torch import Tensor, nn
 from torch.multiprocessing.spawn import spawn
 
+from benchmarks.data import DATA
 from benchmarks.side_by_side import compare
-from benchmarks.words import DATA, workshop
+from benchmarks.words import workshop
 from lightning_dfdl._files import write_text
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.smoothing import certify

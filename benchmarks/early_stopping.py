@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from benchmarks.words import DATA
+from benchmarks.data import DATA
 from lightning_dfdl._files import write_text
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.smoothing import Certificates, certify

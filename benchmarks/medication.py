@@ -44,9 +44,13 @@ def main(part: Annotated[str, typer.Argument(help="few, or all of the training v
     task, ledger = namcs(FEW if few else None), Ledger(f"medication_{part}")
     size = NARROW if few else replace(NARROW, epochs=8, pretraining_epochs=1, batch_size=128)
     print(task.omitted)
-    problem_of = cache(partial(task.problem, size, **recipe.trainer_options("cpu", 1)))
-    tuning = Ledger(f"medication_{part}_tuning")
-    variants = [tuned_once(tuning, problem_of, name, TRIALS if few else 3) for name in (NAMES if few else NAMES[::6])]
+    options = recipe.trainer_options("cpu", 1)
+    problem_of = cache(partial(task.problem, size, **options))
+    tuning = Ledger("medication_few_tuning")
+    tuned_on = problem_of if few else cache(lambda seed: namcs(FEW).problem(NARROW, seed, **options))
+    variants = [tuned_once(tuning, tuned_on, name, TRIALS) for name in (NAMES if few else ("baseline", "dfdl"))]
+    if not few:  # a rate that was halved against overfitting 2,000 visits would hold the baseline back here
+        variants = [replace(variant, lr_factor=1.0) for variant in variants]
     exam = task.exam(task.test)
     for seed in range(3):
         test_once(ledger, problem_of, exam, variants, seed)

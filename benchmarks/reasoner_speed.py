@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.data import DATA
 from benchmarks.side_by_side import compare
-from benchmarks.words import DATA
 from lightning_dfdl.card import CARDReasoner, ConfidenceModel, PseudoDataModule
 from lightning_dfdl.card.dense import DenseForm
 from lightning_dfdl.tasks import recipe

@@ -110,8 +110,10 @@ CASES = {
 
 
 def fit(module: L.LightningModule, data: Any, *callbacks: L.Callback, steps: int = -1) -> None:
-    options = recipe.trainer_options("cpu", 1) | {"max_epochs": 1, "max_steps": steps, "enable_progress_bar": False}
-    L.Trainer(callbacks=list(callbacks), **options).fit(module, data)
+    options = recipe.trainer_options("cpu", 1)
+    L.Trainer(callbacks=list(callbacks), max_epochs=1, max_steps=steps, enable_progress_bar=False, **options).fit(
+        module, data
+    )
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The word-list rule on samples of Jigsaw: every variant on a small encoder, and baseline and DFDL on MiniLM."""
 
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,7 @@ from recipes.toxicity import Task, comments_of
 
 MINILM, SMALL = "sentence-transformers/all-MiniLM-L6-v2", Path("runs/benchmarks/small_encoder")
 WIDTH, MAX_LENGTH, SHORT, SHORT_ROWS = 64, 64, 32, 2000
+PARTS = {"small": (NAMES, 4, 3), "pieces": (["dfdl"], 0, 3), "minilm": (["baseline", "dfdl"], 0, 2)}  # trials, seeds
 KINDS = ("listed word", "held-out word", "harmless word")
 TABLES = (
     ["AUC", *LABELS, "adherence"],
@@ -47,7 +49,8 @@ def small_encoder() -> str:
 
 def jigsaw(folder: Path, *, small: bool) -> Task:
     train, validation = held_out(comments_of(folder / "jigsaw" / "train_enriched.csv"), 0.15, seed=0)
-    lexicon = Lexicon.read(folder / "lexicons" / "ldnoobw_en.txt")
+    terms = Lexicon.read(folder / "lexicons" / "ldnoobw_en.txt").terms
+    lexicon = Lexicon({term: terms[term] for term in terms if term.isalpha()})  # its phrases are mostly of plain words
     if small:
         return Task(train, validation, lexicon, small_encoder(), MAX_LENGTH, epochs=3, batch_size=32, lr=0.001)
     tokenizer = load_tokenizer(MINILM)
@@ -56,16 +59,17 @@ def jigsaw(folder: Path, *, small: bool) -> Task:
         return [comment for comment in comments if len(tokenizer(comment[0], truncation=True)["input_ids"]) <= SHORT]
 
     return Task(
-        short(train)[:SHORT_ROWS], short(validation), lexicon, MINILM, MAX_LENGTH, epochs=3, batch_size=16, lr=1e-4
+        short(train)[:SHORT_ROWS], short(validation), lexicon, MINILM, MAX_LENGTH, epochs=2, batch_size=32, lr=2e-4
     )
 
 
-def main(part: Annotated[str, typer.Argument(help="small or minilm.")] = "small") -> None:
-    small, folder = (
-        recipe.choose("PART", part, ["small", "minilm"])[0] == "small",
-        data_folder("jigsaw", "lexicons", "hatecheck"),
-    )
-    task, tested = jigsaw(folder, small=small), comments_of(folder / "jigsaw" / "test_natural.csv")
+def main(
+    part: Annotated[str, typer.Argument(help="small, pieces (small without whole words) or minilm.")] = "small",
+) -> None:
+    part = recipe.choose("PART", part, PARTS)[0]
+    (names, trials, seeds), folder = PARTS[part], data_folder("jigsaw", "lexicons", "hatecheck")
+    task = replace(jigsaw(folder, small=part != "minilm"), whole_words=part != "pieces")
+    tested = comments_of(folder / "jigsaw" / "test_natural.csv")
     cases = pd.read_csv(folder / "hatecheck" / "test_suite_cases.csv")
     profanity = cases["test_case"][cases["functionality"] == "profanity_nh"].str.strip().tolist()
     exam, is_listed = task.exam(tested, **{"harmless profanity": profanity}), Contains(task.listed.terms)
@@ -76,8 +80,8 @@ def main(part: Annotated[str, typer.Argument(help="small or minilm.")] = "small"
 
     problem = cache(partial(task.problem, TUNING_SEED, **recipe.trainer_options("cpu", 1)))
     tuning, ledger = Ledger(f"toxicity_{part}_tuning"), Ledger(f"toxicity_{part}")
-    variants = [tuned_once(tuning, lambda _: problem(), name, 5 * small) for name in (NAMES if small else NAMES[::6])]
-    for seed in range(3 if small else 2):
+    variants = [tuned_once(tuning, lambda _: problem(), name, trials) for name in names]
+    for seed in range(seeds):
         test_once(ledger, lambda _: problem(), exam, variants, seed)
     print(*variants, sep="\n")
     for columns in TABLES:

@@ -4,7 +4,6 @@ Each (seed, sigma) is kept under ``--out`` once it is finished, and is not run a
 """
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 import typer
 
+from benchmarks.data import DATA
 from lightning_dfdl._files import write_text
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.smoothing import Certificates, certify, summarize
@@ -22,7 +22,6 @@ from lightning_dfdl.tasks.words.data import Sizes, WordData, load
 from lightning_dfdl.tasks.words.methods import MAIN, METHODS
 from lightning_dfdl.tasks.words.training import Workshop
 
-DATA = Path(os.environ.get("DFDL_DATA", Path(__file__).parents[2] / "shared" / "data"))
 HEADLINE = ("all weights 1", "pseudo-trained", "log costs pseudo-trained", "log costs fitted on noisy outputs")
 RESAMPLES = 2000
 

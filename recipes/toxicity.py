@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from lightning_dfdl import Rule, RuleSet, Unchanged
+from lightning_dfdl import Rule, RuleSet
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules import Contains
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.toxicity import scoring
 from lightning_dfdl.tasks.toxicity.comments import LABELS, Comment, held_out, read_comments
 from lightning_dfdl.tasks.toxicity.encoder import Classifier, load_tokenizer
-from lightning_dfdl.tasks.toxicity.insertion import Insertion, near_misses
+from lightning_dfdl.tasks.toxicity.insertion import Insertion
 from lightning_dfdl.tasks.toxicity.lexicon import Lexicon
 from lightning_dfdl.tasks.toxicity.made_up import made_up, tiny_encoder
 from lightning_dfdl.tasks.variants import NAMES, Problem, Variant, compare, conclude, fit
@@ -50,10 +50,11 @@ class Task:
     lr: float
     ties: Sequence[tuple[str, str]] = ()
     hold_out: float = 0.2
+    whole_words: bool = True
 
     def __post_init__(self) -> None:
-        self.tokenizer = load_tokenizer(self.model)
         self.listed, self.unlisted = self.lexicon.split(self.hold_out, seed=0)
+        self.tokenizer = load_tokenizer(self.model, whole_words=list(self.listed.terms) if self.whole_words else [])
 
     def encode(self, texts: list[str]) -> Any:
         return self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt")
@@ -69,10 +70,7 @@ class Task:
             )
             for labels, words in self.listed.by_labels(self.ties).items()
         ]
-        misses = near_misses(list(self.listed.terms), self.listed.other_words(self.train), self.tokenizer)
-        plain = Insertion(misses, self.tokenizer, self.max_length)
-        control = Rule("another word changes nothing", lambda text: True, Unchanged(), plain)
-        return RuleSet([*rules, control], LABELS, multilabel=True)
+        return RuleSet(rules, LABELS, multilabel=True)
 
     def problem(self, seed: int, **options: Any) -> Problem:
         """A model without rules is trained first, to say which comments seem harmless."""
@@ -81,12 +79,12 @@ class Task:
             train=self.train,
             validation=self.validation,
             encode=self.encode,
-            network=partial(Classifier, self.model),
+            network=partial(Classifier, self.model, len(self.tokenizer)),
             score=scoring.validation_score,
             steps=self.epochs * math.ceil(len(self.train) / (self.batch_size * options.get("devices", 1))),
             batch_size=self.batch_size,
             lr=self.lr,
-            alpha=0.7,
+            alpha=0.2,
             beta=0.0,
             tolerance=0.005,
         )
@@ -117,6 +115,7 @@ def main(
     test: Annotated[Path | None, typer.Option(help="Test comments. By default, a tenth of --data.")] = None,
     tie: Annotated[list[str] | None, typer.Option(help="CATEGORY=LABEL: a further label for its words.")] = None,
     hold_out: Annotated[float, typer.Option(help="Share of the lexicon kept out of the rules.", min=0, max=0.9)] = 0.2,
+    whole_words: Annotated[bool, typer.Option(help="Give each listed word a token of its own.")] = True,
     model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")] = "FacebookAI/roberta-base",
     variants: Annotated[str, typer.Option(help=f"Any of {', '.join(NAMES)}.")] = "baseline,dfdl",
     max_length: Annotated[int, typer.Option(help="Tokens of a comment that the model reads.", min=8)] = 256,
@@ -145,7 +144,18 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         if quick:
             comments, tested, model, epochs, lr = comments[:400], tested[:400], tiny_encoder(Path(scratch)), 16, 0.004
-        task = Task(*held_out(comments, 0.1, seed), words, model, max_length, epochs, batch_size, lr, ties, hold_out)
+        task = Task(
+            *held_out(comments, 0.1, seed),
+            words,
+            model,
+            max_length,
+            epochs,
+            batch_size,
+            lr,
+            ties,
+            hold_out,
+            whole_words,
+        )
         problem, exam = task.problem(seed, **options), task.exam(tested)
         rows = compare(lambda _: problem, exam, names, range(seed, seed + seeds), search, **options)
     model = "a tiny encoder, quick run" if quick else model

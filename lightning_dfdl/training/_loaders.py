@@ -81,13 +81,13 @@ class Outbox:
 
     def claim(self, batch: Any) -> Packed | None:
         """Return what was set aside for a batch, or for one part of a combined batch."""
-        packed: Packed
         for iterator in self._iterators:
             for packed in reversed(iterator.recent):
                 whole = packed.batch is batch
                 if whole or any(packed.batch is member for member in members_of(batch)):
                     self._last_claimed = iterator
-                    return packed if whole else packed._replace(counterfactual=_swapped(batch, packed))
+                    counterfactual = packed.counterfactual if whole else _swapped(batch, packed)
+                    return Packed(packed.batch, counterfactual, packed.facts)
         return None
 
     def close(self) -> None:

@@ -31,7 +31,11 @@ def prose(value):
 def entry(name, value):
     yield f"\n### `{name}`\n\n`{call(name, value)}`\n\n{prose(value)}"
     inner = [path.rpartition(".")[2] for path, _ in list(members(name, value))[1:]]
-    described = [(n, getattr(value, n)) for n in inner if hasattr(getattr(value, n), "__get__") or inspect.ismethod(getattr(value, n))]
+    described = [
+        (n, getattr(value, n))
+        for n in inner
+        if hasattr(getattr(value, n), "__get__") or inspect.ismethod(getattr(value, n))
+    ]
     lines = [f"- `.{call(n, member)}`: {' '.join(prose(member).split())}" for n, member in described if member.__doc__]
     if lines:
         yield "\n" + "\n".join(lines)

@@ -70,4 +70,5 @@ class OntologyEmbedding(nn.Module):
         scores = F.leaky_relu(F.embedding(paths[..., :1], asking) + F.embedding(paths, answering), 0.2)
         shares = scores.masked_fill((paths == ABSENT)[..., None], -1e4).softmax(dim=-2)
         ancestors = F.embedding(paths, values.flatten(1)).unflatten(-1, (HEADS, -1))
-        return (shares[..., None] * ancestors).sum(dim=-3).flatten(-2)
+        embedded: Tensor = (shares[..., None] * ancestors).sum(dim=-3).flatten(-2)
+        return embedded

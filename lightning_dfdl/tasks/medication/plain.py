@@ -5,11 +5,16 @@ import re
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError
+from lightning_dfdl.rules.matchers import MISSING_NUMBERS
 from lightning_dfdl.tasks.medication.visits import Visit, listed, sex_of
 from lightning_dfdl.tasks.tables import Table
 
 _DIAGNOSES, _DRUGS = ("icd9", "diagnoses"), ("drugs", "drug_ids", "atc")
 _PATIENT, _TIME = ("patient", "patient_id", "subject_id"), ("date", "year")
+
+
+def _stated(text: str) -> str:
+    return "" if text.casefold() in MISSING_NUMBERS else text
 
 
 def _time(text: str) -> str:
@@ -29,12 +34,12 @@ def read_visits(path: StrPath, *, drugs_are_names: bool = False) -> list[Visit]:
     """
     table = Table(path, [_DIAGNOSES, _DRUGS])
     columns = (
-        table.column(_PATIENT, str),
-        table.column(_TIME, _time),
+        table.column(_PATIENT, _stated),
+        table.column(_TIME, lambda text: _time(_stated(text))),
         table.column(_DIAGNOSES, listed, codes=True),
         table.column(_DRUGS, lambda text: _drugs(text, are_names=drugs_are_names)),
-        table.column("age", lambda text: table.number(text) if text else math.nan),
-        table.column(("sex", "gender"), sex_of),
+        table.column("age", lambda text: table.number(text) if _stated(text) else math.nan),
+        table.column(("sex", "gender"), lambda text: sex_of(_stated(text))),
     )
     table.check()
     if table.name(_PATIENT) and not table.name(_TIME):

@@ -75,7 +75,8 @@ class DrugMap:
     def read(cls, path: StrPath) -> "DrugMap":
         """Read a table with ``atc`` and one of ``drug_id``, ``ndc`` and ``drug``. Letter case does not count."""
         keys = ("drug_id", "ndc", "drug")
-        table, classes = Table(path, [keys, "atc"]), defaultdict(list)
+        table = Table(path, [keys, "atc"])
+        classes: dict[str, list[str]] = defaultdict(list)
         drugs, cells = table.column(keys, str.casefold, codes=table.name(keys) == "ndc"), table.column("atc", listed)
         table.check()
         for drug, found in zip(drugs, cells, strict=True):
@@ -87,12 +88,12 @@ def cleaned(raw: Iterable[Visit], drug_map: DrugMap | None, omitted: Omissions) 
     """Return the visits that have a valid diagnosis and a drug with an ATC class, with the codes in one form."""
     visits = []
     for visit in raw:
-        diagnoses, drugs = {}, set()
+        diagnoses, drugs = [], set()
         for text in visit.diagnoses:
             if (code := codes.icd9(text)) is None:
                 omitted.add("diagnoses that are not ICD-9 codes were left out", text)
-            else:
-                diagnoses[code] = None
+            elif code not in diagnoses:
+                diagnoses.append(code)
         for drug in visit.drugs:
             stated = [drug] if drug_map is None else drug_map.classes.get(drug.strip().casefold(), ())
             if not (classes := {name for name in map(codes.drug_class, stated) if name}):
@@ -123,6 +124,11 @@ def split_by_patient(visits: Sequence[Visit], seed: int) -> tuple[list[Visit], l
     return train, validation, test
 
 
+def _precedes(past: Visit, visit: Visit) -> bool:
+    """Surely earlier. Two rows of one day, or one without a day, may be one visit with the same drugs."""
+    return past.time < visit.time and not visit.time.startswith(past.time)
+
+
 def as_samples(visits: Sequence[Visit], labels: Sequence[str]) -> list[tuple[Record, Any]]:
     """Return ``(record, target)`` pairs. A record holds the drugs of earlier visits, and never its own."""
     by_patient, places = defaultdict(list), {label: place for place, label in enumerate(labels)}
@@ -130,8 +136,7 @@ def as_samples(visits: Sequence[Visit], labels: Sequence[str]) -> list[tuple[Rec
         by_patient[visit.patient].append(visit)
     samples = []
     for visit in visits:
-        # Strictly earlier: two rows of one day may be one visit, with the same drugs.
-        history = [(past.diagnoses, past.drugs) for past in by_patient[visit.patient] if past.time < visit.time]
+        history = [(past.diagnoses, past.drugs) for past in by_patient[visit.patient] if _precedes(past, visit)]
         target = np.zeros(len(labels), dtype=np.float32)
         target[[places[drug] for drug in visit.drugs]] = 1
         record = {"diagnoses": list(visit.diagnoses), "age": visit.age, "sex": visit.sex, "history": tuple(history)}

@@ -1,6 +1,7 @@
 """Comments in the columns of Jigsaw's toxic comment challenge."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +18,10 @@ Comment = tuple[str, list[float]]
 
 
 def _label(table: Table, text: str) -> float:
-    value = {"true": 1.0, "false": 0.0}.get(text.casefold())
-    value = table.number(text) if value is None else value
-    if value not in (0, 1, _UNSCORED):
-        raise DataError(f"The label is {text}. Write 0 or 1.")
-    return value
+    with suppress(DataError):
+        if (value := table.number({"true": "1", "false": "0"}.get(text.casefold(), text))) in (0, 1, _UNSCORED):
+            return value
+    raise DataError(f"The label is {text!r}. Write 0 or 1.")
 
 
 def read_comments(path: Path) -> tuple[list[Comment], dict[str, int]]:

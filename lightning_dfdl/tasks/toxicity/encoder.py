@@ -1,5 +1,6 @@
 """A Hugging Face encoder with five outputs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,18 +22,26 @@ def _loaded(kind: str, name: str, **options: Any) -> Any:
         ) from error
 
 
-def load_tokenizer(name: str) -> Any:
-    """Return a model's tokenizer."""
-    return _loaded("AutoTokenizer", name)
+def load_tokenizer(name: str, whole_words: Sequence[str] = ()) -> Any:
+    """Return a model's tokenizer, with a new token for each of these words that it would cut into pieces.
+
+    A model that is taught a word in pieces takes the pieces for curses too, and harmless words share them.
+    """
+    tokenizer, token = _loaded("AutoTokenizer", name), require("transformers", "text").AddedToken
+    cut = [word for word in whole_words if len(tokenizer.tokenize(f" {word}")) > 1]
+    tokenizer.add_tokens([token(word, single_word=True, lstrip=True, normalized=True) for word in cut])
+    return tokenizer
 
 
 class Classifier(nn.Module):
     """``AutoModelForSequenceClassification``. The variants that have hints add them to every token's embedding."""
 
-    def __init__(self, name: str, hints: int) -> None:
+    def __init__(self, name: str, tokens: int, hints: int) -> None:
         super().__init__()
         options = {"id2label": dict(enumerate(LABELS)), "problem_type": "multi_label_classification"}
         self.model = _loaded("AutoModelForSequenceClassification", name, ignore_mismatched_sizes=True, **options)
+        if tokens > self.model.get_input_embeddings().num_embeddings:
+            self.model.resize_token_embeddings(tokens)
         self.hints = nn.Linear(hints, self.model.get_input_embeddings().embedding_dim, bias=False) if hints else None
         if self.hints is not None:
             nn.init.normal_(self.hints.weight, std=0.02)

@@ -10,22 +10,6 @@ from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules import InsertWord
 
 
-def near_misses(terms: Sequence[str], others: Sequence[str], tokenizer: Any, each: int = 5) -> list[str]:
-    """Return, for each token of some term, the first few other words that have it too. All of them, if none does.
-
-    A model that sees only terms inserted takes each of their pieces for a curse.
-    """
-
-    def tokens(words: Sequence[str]) -> Any:
-        return tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]
-
-    sharing: dict[int, list[str]] = {token: [] for term in tokens(terms) for token in term}
-    for word, own in zip(others, tokens(others), strict=True):
-        for token in sharing.keys() & own:
-            sharing[token].append(word)
-    return [words[n % len(words)] for words in sharing.values() if words for n in range(each)] or list(others)
-
-
 class Insertion:
     """A counterfactual generator. With ``into``, it declines every other comment."""
 

@@ -10,7 +10,7 @@ from lightning_dfdl.errors import DataError
 from lightning_dfdl.tasks.medication import codes, mimic
 from lightning_dfdl.tasks.medication.indications import Group, read_indications
 from lightning_dfdl.tasks.medication.plain import read_visits
-from lightning_dfdl.tasks.medication.visits import DrugMap, Omissions, Visit, cleaned
+from lightning_dfdl.tasks.medication.visits import DrugMap, Omissions, Visit, as_samples, cleaned
 
 TABLES = {
     "ADMISSIONS": "subject_id,hadm_id,admittime\n1,11,2150-03-01 10:00:00\n2,21,2150-01-01 08:00:00\n",
@@ -79,6 +79,19 @@ def test_a_plain_table_keeps_leading_zeros_and_counts_what_is_no_code():
     visits = cleaned(read_visits("visits.csv.gz"), None, omitted)
     assert visits == [Visit("7", "2020-01-05", ("0389",), ("A10B",), 41.5, "F")]
     assert "'I10'" in str(omitted) and "'aspirin'" in str(omitted)
+
+
+def test_missing_values_join_no_patients_and_make_no_history():
+    rows = [
+        "NA,2001,250,A10B,NA",
+        "NA,2002,250,A10B,n/a",
+        "7,NA,250,A10B,",
+        "7,2002,250,A10B,",
+        "7,2002-05-01,250,A10B,",
+    ]
+    visits = read_visits(written("visits.csv", "\n".join(["patient,date,icd9,drugs,age", *rows])))
+    assert [record["history"] for record, _ in as_samples(visits, ["A10B"])] == [()] * 5
+    assert all(math.isnan(visit.age) for visit in visits)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 
 from lightning_dfdl.errors import DataError, SetupError
 from lightning_dfdl.tasks.toxicity.comments import read_comments
-from lightning_dfdl.tasks.toxicity.encoder import load_tokenizer
+from lightning_dfdl.tasks.toxicity.encoder import Classifier, load_tokenizer
 from lightning_dfdl.tasks.toxicity.insertion import Insertion
 from lightning_dfdl.tasks.toxicity.lexicon import Lexicon
 from lightning_dfdl.tasks.toxicity.made_up import tiny_encoder
@@ -73,6 +73,14 @@ def test_truncation_never_cuts_the_word_off():
     assert Insertion(["zib"], tokenizer, 12, into={"see"})("talk", rng) is None
     with pytest.raises(SetupError, match="--max-length"):
         Insertion(["zib " * 11], tokenizer, 12)
+
+
+def test_a_listed_word_gets_one_token_and_other_words_keep_theirs():
+    name = tiny_encoder(Path("tiny"))
+    plain, whole = load_tokenizer(name), load_tokenizer(name, ["zib", "the-page", "see-talk"])
+    assert len(whole) == len(plain) + 2 and len(whole.tokenize("see The-Page")) == 2
+    assert whole.tokenize("the-pagethe") == plain.tokenize("the-pagethe")
+    assert Classifier(name, len(whole), 0)(whole(["see the-page"], return_tensors="pt")).shape == (1, 5)
 
 
 def test_auc_counts_pairs_and_needs_both_classes():
