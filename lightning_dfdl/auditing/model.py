@@ -1,6 +1,7 @@
 """Auditing a model: its predictions on real rows, and on each rule's counterfactuals."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -16,7 +17,7 @@ from lightning_dfdl.auditing._evidence import Evidence, Made, Predictions
 from lightning_dfdl.auditing.certified import certify_adherence, check_certifiable, summarize_adherence
 from lightning_dfdl.auditing.coverage import aligned
 from lightning_dfdl.auditing.result import Audit
-from lightning_dfdl.errors import DataError, SetupError
+from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
 from lightning_dfdl.rules._counterfactuals import RowRandom
 from lightning_dfdl.rules._records import read_field
@@ -28,8 +29,8 @@ from lightning_dfdl.training._forwarding import own_hook
 from lightning_dfdl.training._isolation import own_randomness
 from lightning_dfdl.training._loaders import check_loader
 from lightning_dfdl.training._samples import SampleFormat, Selector, check_order, shallow
-from lightning_dfdl.training._sources import Source
-from lightning_dfdl.training.datamodule import check_rules
+from lightning_dfdl.training._sources import Source, all_dropped
+from lightning_dfdl.training.datamodule import RuleAugmentDataModule, check_rules
 
 _DRAW_FROM_ALL_ROWS = (torch_data.RandomSampler, torch_data.WeightedRandomSampler, torch_data.DistributedSampler)
 _ROWS_WORTH_A_BAR = 2_000
@@ -58,11 +59,12 @@ def audit(
     Args:
         model: An ``nn.Module``, which runs on its own device, or a function from a batch's inputs to scores or labels.
         loader: A DataLoader, or a LightningDataModule that is set up, whose validation loader and hooks are used.
+            A ``RuleAugmentDataModule`` also supplies its ``inputs``, ``target``, ``records`` and ``encode``.
         rules: The rules.
         forward: ``fn(model, batch)`` that returns the outputs. By default the model is called on the inputs.
         inputs: As for ``RuleAugmentDataModule``.
         target: As for ``RuleAugmentDataModule``. A sample's target may be -1 where it has no label.
-        records: The raw rows that rules read, in the data set's order, or ``{"val": rows}``.
+        records: The raw rows that rules read, in the data set's order. For a data module, also ``{"val": rows}``.
         encode: Turns a new record into a sample's inputs.
         seed: Fixes the counterfactuals.
         by: Subgroups: a field of the records, a function of a record, or one value per row.
@@ -77,12 +79,15 @@ def audit(
     if counterfactuals < 0 or examples < 0 or seed < 0:
         raise SetupError("counterfactuals, examples and seed must be 0 or more. Correct the negative one.")
     owner = loader if isinstance(loader, DATA_MODULES) else None
+    if isinstance(owner, RuleAugmentDataModule):
+        given = {"inputs": inputs, "target": target, "records": records, "encode": encode}
+        inputs, target, records, encode = (owner._dfdl.arguments[n] if v is None else v for n, v in given.items())
     samples = SampleFormat(inputs, target, encode, needs_target=False)
     if sigma is not None:
         _check_smoothable(rules, model, owner, forward)
     with own_randomness(), evaluating(model):
         loader = _validation_loader(owner) if owner is not None else loader
-        dataset, records, by = _rows_of(loader, _one_split(records), by)
+        dataset, records, by = _rows_of(loader, _one_split(records, of_module=owner is not None), by)
         if records is not None and encode is None and counterfactuals and any(rule.counterfactual for rule in rules):
             raise SetupError("With records=, counterfactuals need encode=. Pass it, or counterfactuals=0.")
         source = Source(rules, dataset, "audited", samples, records)
@@ -121,10 +126,10 @@ def _validation_loader(datamodule: Any) -> Any:
     return hook()
 
 
-def _one_split(records: Any) -> Any:
+def _one_split(records: Any, *, of_module: bool) -> Any:
     if not isinstance(records, Mapping):
         return None if records is None else as_rows(records)
-    if len(records) != 1 and "val" not in records:
+    if not ("val" in records if of_module else len(records) == 1):  # a bare loader does not say which split it is
         raise SetupError(f"records= has the splits {list(records)}. Pass only the rows of the loader that is audited.")
     return as_rows(records["val"] if "val" in records else next(iter(records.values())))
 
@@ -216,4 +221,8 @@ class _Run:
                 self._predict, _batches(made(bar.track(wanted, description="Predicting counterfactuals")), self._size)
             )
         origins, numbers = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+        if lost := [
+            source.rules[n].name for n in sorted(set(np.flatnonzero(dropped).tolist()) - set(numbers.tolist()))
+        ]:
+            warnings.warn(all_dropped(lost, "it is not measured"), DFDLWarning, stacklevel=3)
         return Made(Predictions.joined(predictions), origins, numbers, dropped)

@@ -71,15 +71,21 @@ class Audit:
         return self.table.copy()
 
     def falling_short(self, min_adherence: float) -> dict[str, str]:
-        """Return, with the reason, each rule that has a lower bound under ``min_adherence``, or no data at all."""
+        """Return, with the reason, each rule that has a lower bound under ``min_adherence``, or no data at all.
+
+        So does a rule whose every counterfactual was dropped, since nothing then tests the model on new inputs.
+        """
         if not 0 <= min_adherence <= 1:
             raise SetupError(f"The minimum adherence is {min_adherence}. Give a share from 0 to 1, such as 0.9.")
         short = {}
-        for rule, real, made in self.table[["rule", "lower", "counterfactual_lower"]].itertuples(index=False):
+        columns = ["rule", "lower", "counterfactual_lower", "dropped"]
+        for rule, real, made, dropped in self.table[columns].itertuples(index=False):
             bounds = {"real rows": real, "counterfactuals": made}
             low = [f"{bound:.3f} on {where}" for where, bound in bounds.items() if bound < min_adherence]
             if low or (math.isnan(real) and math.isnan(made)):
                 short[rule] = f"lower bound {' and '.join(low)}" if low else "no data"
+            elif dropped and math.isnan(made):
+                short[rule] = "every counterfactual was dropped"
         return short
 
     def save(self, path: StrPath) -> None:
@@ -138,6 +144,7 @@ class Audit:
             name: Measured(a.table, a._figures(), a.rows, a.confidence, a.rules_hash) for name, a in audits.items()
         }
         tables = {"by_group": self.by_group, "examples": self.examples, "certified": self.certified}
+        tables = {name: table for name, table in tables.items() if table is not None and len(table)}
         figures = {}
         if certificates is not None:
             from lightning_dfdl.smoothing import plot_certificates, summarize

@@ -68,7 +68,7 @@ def intervals(frame: pd.DataFrame, item: str, by: str, xlabel: str) -> Figure:
 
 def trade_off(trials: pd.DataFrame) -> Figure:
     """Draw each finished trial's ``metric`` against its ``adherence``, coloured by ``alpha``."""
-    figure, axes = new_axes("adherence in validation", "monitored metric")
+    figure, axes = new_axes("validation adherence: the mean of real rows and counterfactuals", "monitored metric")
     done = trials.dropna(subset="metric").fillna({"adherence": 0.0})
     dots = axes.scatter(done["adherence"], done["metric"], c=done["alpha"], vmin=0, zorder=3)
     figure.colorbar(dots, label="alpha")

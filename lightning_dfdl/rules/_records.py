@@ -26,7 +26,8 @@ def read_field(record: Any, field: Field) -> Any:
             return getattr(record, str(field))
         return record[field]
     except (LookupError, TypeError, ValueError):
-        remedy = suggest(field, record.keys()) if hasattr(record, "keys") else "Leave the field out, or correct it."
+        remedy = "Leave the field out, correct it, or pass the raw rows as records=."
+        remedy = suggest(field, record.keys()) if hasattr(record, "keys") else remedy
         raise RuleError(f"This {type(record).__name__} has no field {field!r}. {remedy}") from None
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import regex
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import Field, read_field, rebuilt, same, with_field
+from lightning_dfdl.rules._records import Field, copied, read_field, rebuilt, same, with_field
 from lightning_dfdl.rules.matchers import WORD, listed, listed_texts, text_of
 
 T = TypeVar("T")
@@ -66,7 +66,8 @@ class InsertWord:
 class SetField:
     """Set a field to ``value``, or to one of ``choices`` other than its own. Reaches every row.
 
-    Text becomes a number, a truth value or a list where the field holds one, since rule files hold only text.
+    Text becomes a number, a truth value or a list where the field holds one, since rule files hold only text. One
+    number fills a series of numbers, which keeps its shape.
     """
 
     field: Field
@@ -86,7 +87,20 @@ class SetField:
         return with_field(record, self.field, new)
 
 
+def _is_series(value: Any) -> bool:
+    """Return whether a field holds several numbers."""
+    if getattr(value, "ndim", 0):
+        return "int" in str(value.dtype) or "float" in str(value.dtype)
+    return isinstance(value, list | tuple) and bool(value) and all(type(item) in (int, float) for item in value)
+
+
 def _like(old: Any, new: Any) -> Any:
+    if isinstance(new, str | int | float) and _is_series(old):
+        if isinstance(old, list | tuple):
+            return rebuilt(old, [_like(item, new) for item in old])
+        filled = copied(old)
+        filled[...] = float(new)
+        return filled
     if isinstance(new, str):
         plain = old.tolist() if hasattr(old, "tolist") else old
         if isinstance(plain, bool):
@@ -204,8 +218,8 @@ class Perturb:
     applies_to: ClassVar[str] = "matching"
 
     def __post_init__(self) -> None:
-        if not 0 < self.scale < np.inf:
-            raise RuleError(f"The scale of the noise is {self.scale}. Give a positive number.")
+        if np.ndim(self.scale) or not 0 < self.scale < np.inf:
+            raise RuleError(f"The scale of the noise is {self.scale}. Give one positive number.")
 
     def __call__(self, record: Any, rng: np.random.Generator) -> Any:
         value = read_field(record, self.field)

@@ -122,7 +122,9 @@ def _check_members(rules: Sequence[Rule]) -> None:
         raise RuleError("There are no rules. Give at least one Rule.")
     for rule in rules:
         if not isinstance(rule, Rule):
-            raise RuleError(f"`rules` holds {rule!r}. Give Rule objects, or read a file with RuleSet.from_file.")
+            raise RuleError(
+                f"`rules` holds {rule!r}. Give Rule objects, unpack a RuleSet with *, or read a file with from_file."
+            )
     for name, count in Counter(rule.name for rule in rules).items():
         if count > 1:
             raise RuleError(f"{count} rules are named {name!r}. Give each its own name.")

@@ -15,6 +15,8 @@ from lightning_dfdl.smoothing.settings import checked_sigma, whole_number
 class GaussianNoiseCallback(Callback):
     """Add fresh noise ``sigma * N(0, I)`` to the inputs of every training batch of any LightningModule.
 
+    The counterfactuals of a ``DomainFaithfulCallback`` in the same Trainer get noise of their own.
+
     Args:
         sigma: The standard deviation, in the units of the batch. Normalise inside the model, as ``certify`` needs.
         inputs: The index or key of the inputs in a batch, or a function that returns that tensor of the batch.
@@ -32,7 +34,8 @@ class GaussianNoiseCallback(Callback):
     ) -> None:
         self.sigma, self.inputs, self.validation = checked_sigma(sigma), inputs, validation
         self.seed = None if seed is None else whole_number("seed", seed, least=0)
-        self._swapped: tuple[Tensor, Tensor] | None = None
+        self._swapped: list[tuple[Tensor, Tensor]] = []
+        self._key: tuple[int, ...] = ()
 
     def _select(self, batch: Any) -> Tensor:
         try:
@@ -50,28 +53,32 @@ class GaussianNoiseCallback(Callback):
         return x
 
     def _add_noise(self, batch: Any, *key: int) -> None:
-        self._restore()
-        x = self._select(batch)
+        x, self._key = self._select(batch), key
         sequence = np.random.SeedSequence(torch.initial_seed() if self.seed is None else self.seed, spawn_key=key)
         generator = torch.Generator(x.device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
         noise = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
         # A callback cannot replace the batch, and adding in place would pile noise up in a data set that hands out
         # views. So the tensor points at other memory for one step.
-        self._swapped = (x, x.data)
+        self._swapped.append((x, x.data))
         x.data = noise.normal_(0.0, self.sigma, generator=generator).add_(x.data).to(x.dtype)
 
     def _restore(self, *_: Any, **__: Any) -> None:
-        if self._swapped is not None:
-            x, clean = self._swapped
+        while self._swapped:
+            x, clean = self._swapped.pop()
             x.data = clean
-            self._swapped = None
+
+    def _on_counterfactual_batch(self, batch: Any) -> None:
+        if self._swapped:  # the step's own batch has noise
+            self._add_noise(batch, *self._key, 1)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._restore()
         self._add_noise(batch, 0, trainer.global_rank, trainer.current_epoch, batch_idx)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        self._restore()
         if self.validation:
             self._add_noise(batch, 1, trainer.global_rank, dataloader_idx, batch_idx)
 

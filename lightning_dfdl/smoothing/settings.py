@@ -28,7 +28,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
 def checked_sigma(sigma: Any) -> float:
     """Check a noise level."""
     if not 0 < as_number(sigma) < math.inf:
-        raise SetupError(f"sigma must be above 0, got {sigma!r}. Give the standard deviation of the training noise.")
+        raise SetupError(f"sigma must be above 0, got {sigma!r}. Give one number: the standard deviation of the noise.")
     return float(sigma)
 
 

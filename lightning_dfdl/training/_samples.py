@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_dfdl.errors import RuleError, SetupError
+from lightning_dfdl.errors import DFDLError, RuleError, SetupError
 from lightning_dfdl.rules._counterfactuals import Counterfactual
 from lightning_dfdl.rules._records import read_field, with_field
 
@@ -102,7 +102,10 @@ class Picker:
         for place, key in enumerate(self._keys):
             by_key = hasattr(value, "keys")
             if (key not in value) if by_key else len(value) != len(self._keys):
-                raise SetupError(f"A counterfactual's {self._argument} lack {key!r}. Return all of {self._keys}.")
+                raise SetupError(
+                    f"A counterfactual's {self._argument} lack {key!r}. Return all of {self._keys}, "
+                    f"or name fewer in {self._argument}=."
+                )
             sample = with_field(sample, key, like(read_field(sample, key), value[key if by_key else place]))
         return sample
 
@@ -134,7 +137,7 @@ class SampleFormat:
                 holds = f"keys {list(sample.keys())}" if hasattr(sample, "keys") else "no (x, y) pair"
                 raise SetupError(
                     f"Cannot tell a sample's inputs from its target: it is a {type(sample).__name__} with {holds}. "
-                    "Pass inputs= and target=, each an index, a key or a list of keys."
+                    "Pass inputs= and target= to RuleAugmentDataModule or audit: an index, a key or a list of keys."
                 )
         return self._inputs, self._target
 
@@ -165,9 +168,17 @@ class SampleFormat:
     def with_counterfactual(self, sample: Any, made: Counterfactual) -> Any:
         """Return the sample with a counterfactual's inputs, and its own target."""
         inputs = made.inputs
-        if inputs is None:
-            inputs = self.encode(made.record) if self.encode else made.record
-        return self._settle(sample)[0].put(sample, inputs)
+        try:
+            if inputs is None:
+                inputs = self.encode(made.record) if self.encode else made.record
+            return self._settle(sample)[0].put(sample, inputs)
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            if isinstance(error, DFDLError):
+                raise
+            raise SetupError(
+                f"A new record could not become a sample's inputs: {type(error).__name__}: {error}. A generator must "
+                "return a record of the form that it got, and encode= just what inputs= picks from a sample."
+            ) from error
 
     def with_target(self, sample: Any, target: Any) -> Any:
         """Return the sample with another label."""

@@ -94,7 +94,8 @@ class Source:
         if sum(compared) < len(compared) / 2:
             warnings.warn(
                 f"encode(record) differs from the {self.split} sample of the same row, so rules may be applied to the "
-                "wrong rows. Unless the data set transforms at random, give records= in its order, and seed any split.",
+                "wrong rows, or counterfactuals be unlike real ones. Unless the data set transforms at random, make "
+                "encode scale and shape a record as it does, give records= in its order, and seed any split.",
                 DFDLWarning,
                 stacklevel=2,
             )
@@ -140,6 +141,14 @@ class Source:
                 DFDLWarning,
                 stacklevel=2,
             )
+
+
+def all_dropped(rules: list[str], consequence: str) -> str:
+    """Say that some rules made no counterfactual."""
+    return (
+        f"Every counterfactual of {named(rules)} was declined or failed its own `when`, so {consequence}. "
+        "Make the generator return a record that matches `when`."
+    )
 
 
 def named(rules: list[str]) -> str:

@@ -67,6 +67,9 @@ class WrappedStep(ABC):
         if self.packed is not None and not self._transferred:  # LBFGS runs one batch several times
             with isolated(self.module, self.module.device) if self._has_transfer_hooks else nullcontext():
                 batch = transfer(self.module, self._convert(self.packed.counterfactual), dataloader_idx)
+            for callback in self.trainer.callbacks:
+                if hook := getattr(callback, "_on_counterfactual_batch", None):  # GaussianNoiseCallback has one
+                    hook(batch)
             self.packed, self._transferred = self.packed._replace(counterfactual=batch), True
 
     @abstractmethod

@@ -20,7 +20,7 @@ from lightning_dfdl.training._manual import ManualStep
 from lightning_dfdl.training._objective import Objective, Weights, check_weight
 from lightning_dfdl.training._pooling import Pooler, Pooling
 from lightning_dfdl.training._reader import Access
-from lightning_dfdl.training._sources import named
+from lightning_dfdl.training._sources import all_dropped, named
 from lightning_dfdl.training._steps import WrappedStep
 from lightning_dfdl.training._training import AutomaticStep
 from lightning_dfdl.training._validation import ValidationStep
@@ -189,12 +189,8 @@ class DomainFaithfulCallback(Callback):
         lost = {rule for rule, count in outbox.dropped.items() if _DRAWS_TO_JUDGE <= count == outbox.drawn[rule]}
         if new := sorted(lost - self._warned_of):
             self._warned_of |= lost
-            warnings.warn(
-                f"Every counterfactual of {named([self.rules[rule].name for rule in new])} was declined or failed its "
-                "own `when`, so the model learns nothing from that. Make the generator's records match `when`.",
-                DFDLWarning,
-                stacklevel=1,
-            )
+            names = [self.rules[rule].name for rule in new]
+            warnings.warn(all_dropped(names, "the model learns nothing from that"), DFDLWarning, stacklevel=1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, "rules": self.rules._digests, "head": self._head.state_dict()}

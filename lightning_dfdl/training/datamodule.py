@@ -65,6 +65,7 @@ class RuleAugmentDataModule(Forwarding):
         _check_data(data, seed)
         super().__init__(data, val)
         self._dfdl = _Augmenter(rules, SampleFormat(inputs, target, encode), records, unlabelled, mix, seed, loader)
+        self._dfdl.arguments = {"inputs": inputs, "target": target, "records": records, "encode": encode}
 
     @property
     def dropped_counterfactuals(self) -> dict[str, int]:
@@ -96,6 +97,7 @@ class _Augmenter:
         self.rules, self.samples, self.mix, self.seed, self.loader = rules, samples, mix, seed, loader
         self.records = None if records is None else {split: as_rows(rows) for split, rows in records.items()}
         self.unlabelled = None if unlabelled is None else as_rows(unlabelled)
+        self.arguments: dict[str, Any] = {}  # those that audit shares
         self.carried: set[str] = set()  # the splits whose counterfactuals a callback will claim
         self.outboxes = {split: Outbox() for split in _SPLITS}
         self.sources: dict[str, Source] = {}

@@ -99,7 +99,7 @@ class SearchResult:
         return self._make_callback(self.alpha, self.beta)
 
     def to_frame(self) -> pd.DataFrame:
-        """Return one row per trial."""
+        """Return one row per trial. Its ``adherence`` is the mean of that on real rows and on counterfactuals."""
         return _frame(self.study)
 
     def plot(self, path: StrPath | None = None) -> "Figure":

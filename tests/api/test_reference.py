@@ -29,6 +29,9 @@ def prose(value):
 
 
 def entry(name, value):
+    if not callable(value):
+        yield f"\n### `{name}`\n\nThe constant `{value!r}`."
+        return
     yield f"\n### `{name}`\n\n`{call(name, value)}`\n\n{prose(value)}"
     inner = [path.rpartition(".")[2] for path, _ in list(members(name, value))[1:]]
     described = [

@@ -246,6 +246,7 @@ def test_a_sigmoid_is_not_taken_for_a_logit():
 
 
 @pytest.mark.parametrize(("choices", "expected"), [([1.0, -1.0], 0), ([1.0], math.nan)])
+@pytest.mark.filterwarnings("ignore:Every counterfactual")
 def test_a_counterfactual_that_changes_nothing_is_no_evidence(choices, expected):
     rules = RuleSet([Rule("fair", POSITIVE, Unchanged(), SetField(0, choices=choices))], ["a", "b"])
     result = audit(Sign(), DataLoader([(torch.tensor([1.0, 0.0]), 0)] * 20, 8), rules)
@@ -268,3 +269,23 @@ def test_a_collate_that_sorts_is_refused():
     loader = DataLoader(TensorDataset(X, Y), 6, collate_fn=lambda rows: torch.utils.data.default_collate(rows[::-1]))
     with pytest.raises(DFDLError, match="reorders the rows"):
         audit(Sign(), loader, RULES)
+
+
+def test_a_generator_that_returns_nothing_is_named_and_fails_the_gate():
+    rules = RuleSet([Rule("forgetful", POSITIVE, "b", lambda x, rng: None)], ["a", "b"])
+    with pytest.warns(DFDLWarning, match="Every counterfactual of rule 'forgetful'"):
+        assert sign_audit(rules).falling_short(0.0) == {"forgetful": "every counterfactual was dropped"}
+
+
+def test_records_come_from_the_data_module_and_are_never_guessed_for_a_loader():
+    rules = RuleSet([Rule("raw", Between(low=5, field="tens"), "b", SetField("tens", 30))], ["a", "b"])
+    rows = [{"tens": 10 * first, "second": second} for first, second in X.tolist()]
+    loader = DataLoader([{"x": x, "y": y} for x, y in zip(X, Y, strict=True)], batch_size=4)
+    options = {"inputs": "x", "target": "y", "records": {"train": rows[::-1], "val": rows}}
+    options["encode"] = lambda row: torch.tensor([row["tens"] / 10, row["second"]])
+    result = audit(Sign(), RuleAugmentDataModule(loader, rules, val=loader, **options), rules)
+    assert (result.adherence, result.counterfactual_adherence) == (3 / 4, 1)
+    with pytest.raises(DFDLError, match="only the rows of the loader"):
+        audit(Sign(), loader, rules, **options)
+    with pytest.raises(DFDLError, match="encode= just what inputs= picks"):
+        audit(Sign(), loader, rules, **options | {"records": rows, "encode": lambda row: {"x": row}})

@@ -24,6 +24,9 @@ class Visit:
         (InsertWord("x"), ("a",), [("x", "a"), ("a", "x")]),
         (SetField("sex", choices=["F", "M"]), Visit("?"), [Visit("F"), Visit("M")]),
         (SetField("age", "70"), {"age": 3}, [{"age": 70}]),
+        (SetField("map", "50"), {"map": [80.0, 70.0]}, [{"map": [50.0, 50.0]}]),
+        (SetField("map", 50), {"map": torch.ones(2, 2)}, [{"map": torch.full((2, 2), 50.0)}]),
+        (SetField("map", "50"), {"map": np.array([80, 70])}, [{"map": np.array([50, 50])}]),
         (SetField(1, 5), (0, 0), [(0, 5)]),
         (DrawFrom(pd.DataFrame({"n": [1, 2]})), None, [{"n": 1}, {"n": 2}]),
         (SwapWithin([["he", "she"]]), "He ran the show", ["She ran the show"]),
@@ -40,7 +43,7 @@ class Visit:
 def test_every_outcome_and_no_other(generator, record, expected):
     rng, before = np.random.default_rng(0), copy.deepcopy(record)
     assert {repr(generator(record, rng)) for _ in range(60)} == set(map(repr, expected))
-    assert record == before
+    assert repr(record) == repr(before)
 
 
 @pytest.mark.parametrize("zeros", [torch.zeros(4000), np.zeros(4000, np.float32)])

@@ -4,6 +4,7 @@ import pytorch_lightning
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import GaussianNoiseCallback
 
@@ -77,3 +78,28 @@ def test_ranks_with_one_seed_draw_their_own_noise(two_ranks):
 def test_unfit_batches_get_a_clear_error(batch, message):
     with pytest.raises(SetupError, match=message):
         fit(GaussianNoiseCallback(1.0), [batch])
+
+
+@pytest.mark.parametrize("noise_first", [True, False])
+def test_counterfactuals_get_noise_of_their_own(noise_first):
+    seen, zeros = [], torch.zeros(64, 50)
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.last = torch.nn.Linear(50, 2)
+
+        def training_step(self, batch):
+            seen.append(batch[0].clone())
+            return self.last(batch[0]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.0)
+
+    rules = RuleSet([Rule("any", lambda x: True, "a", lambda x, rng: x + 100)], ["a", "b"])
+    callbacks = [GaussianNoiseCallback(2.0), DomainFaithfulCallback(rules)][:: 1 if noise_first else -1]
+    data = RuleAugmentDataModule(DataLoader([(x, 0) for x in zeros], batch_size=64), rules)
+    L.Trainer(max_epochs=1, callbacks=callbacks, accelerator="cpu", logger=False).fit(Model(), datamodule=data)
+    real, made = seen[0], seen[-1] - 100
+    assert [float(x.std()) for x in (real, made, real - made)] == pytest.approx([2, 2, 8**0.5], rel=0.05)
+    assert not zeros.any()
