@@ -6,16 +6,14 @@ Snorkel and LTNtorch are no dependencies of the package: ``pip install snorkel L
 import inspect
 import re
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import lightning as L
 import ltn
-import numpy as np
 import torch
 from snorkel.labeling import LabelingFunction, LFApplier
-from snorkel.labeling.model import LabelModel
+from snorkel.labeling.model import LabelModel, MajorityLabelVoter
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -44,11 +42,12 @@ def no_rules(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -
     return model
 
 
-def this_product(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
+def this_product(task: Task, patterns: Patterns, alpha: float, terms: Any, **optimizer: float) -> BagOfWords:
     rules = RuleSet([Rule(text, Regex(text), LABELS[label], applies_to="all") for text, label in patterns], LABELS)
     model, train, val = BagOfWords(len(task.vocabulary), **optimizer), task.loader(task.labelled), task.validation
     data = RuleAugmentDataModule(train, rules, val=task.loader(val), unlabelled=task.pool, seed=torch.initial_seed())
-    L.Trainer(callbacks=[DomainFaithfulCallback(rules, alpha)], **trainer_options(STEPS)).fit(model, datamodule=data)
+    callback = DomainFaithfulCallback(rules, alpha, **terms)
+    L.Trainer(callbacks=[callback], **trainer_options(STEPS)).fit(model, datamodule=data)
     return model
 
 
@@ -67,13 +66,15 @@ def by_hand(task: Task, patterns: Patterns, alpha: float, **optimizer: float) ->
     return model
 
 
-def snorkel(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
+def snorkel(task: Task, patterns: Patterns, alpha: float, majority: bool, **optimizer: float) -> BagOfWords:
     def vote(text: str, pattern: str, label: int) -> int:
         return label if re.search(pattern, text) else -1
 
     functions = [LabelingFunction(text, partial(vote, pattern=text, label=label)) for text, label in patterns]
-    votes, label_model = LFApplier(functions).apply(task.pool, progress_bar=False), LabelModel(2, verbose=False)
-    label_model.fit(votes, n_epochs=500, seed=torch.initial_seed(), progress_bar=False)
+    votes = LFApplier(functions).apply(task.pool, progress_bar=False)
+    label_model = MajorityLabelVoter() if majority else LabelModel(2, verbose=False)
+    if not majority:
+        label_model.fit(votes, n_epochs=500, seed=torch.initial_seed(), progress_bar=False)
     covered = (votes != -1).any(axis=1)
     pool, wanted = bags(task, task.pool)[covered], torch.tensor(label_model.predict_proba(votes)[covered]).float()
 
@@ -106,8 +107,14 @@ def ltntorch(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -
     return model
 
 
-METHODS: dict[str, Callable[..., BagOfWords]] = {
-    method.__name__: method for method in (no_rules, this_product, by_hand, snorkel, ltntorch)
+METHODS: dict[str, partial[BagOfWords]] = {
+    "no rules": partial(no_rules),
+    "lightning-dfdl": partial(this_product, terms={}),
+    "lightning-dfdl, output term alone": partial(this_product, terms={"on": "output", "beta": 0.0}),
+    "by hand": partial(by_hand),
+    "Snorkel, label model": partial(snorkel, majority=False),
+    "Snorkel, majority vote": partial(snorkel, majority=True),
+    "LTNtorch": partial(ltntorch),
 }
 
 
@@ -115,7 +122,7 @@ def run(name: str, task: Task, rules: RuleSet, setting: int, seed: int, *, testi
     patterns = [(rule.when.pattern, LABELS.index(str(rule.then))) for rule in rules]  # type: ignore[attr-defined]
     L.seed_everything(seed, verbose=False)
     start = time.process_time()
-    model = METHODS[name](task, patterns, **(WITHOUT if name == "no_rules" else WITH_RULES)[setting])
+    model = METHODS[name](task, patterns, **(WITHOUT if name == "no rules" else WITH_RULES)[setting])
     seconds = time.process_time() - start
     if not testing:
         return [{"validation": task.accuracy(model, task.validation)}]
@@ -124,7 +131,7 @@ def run(name: str, task: Task, rules: RuleSet, setting: int, seed: int, *, testi
 
 
 def lines_of(name: str) -> int:
-    return sum(bool(line.strip()) for line in inspect.getsource(METHODS[name]).splitlines()[1:])
+    return sum(bool(line.strip()) for line in inspect.getsource(METHODS[name].func).splitlines()[1:])
 
 
 def main() -> None:
@@ -136,18 +143,20 @@ def main() -> None:
             job = partial(run, name, task, rules, setting, seed, testing=False)
             tuning.once(job, method=name, setting=setting, seed=seed)
     validation = tuning.frame().pivot_table("validation", "setting", "method")
-    print(validation.round(3))
     for seed in range(10):
         task = Task.of(folder, seed)
         for name in METHODS:
             job = partial(run, name, task, rules, int(validation[name].idxmax()), seed, testing=True)
             testing.once(job, method=name, seed=seed)
     frame = testing.frame().set_index(["seed", "method"])
-    plain = frame.xs("no_rules", level="method")
+    plain = frame.xs("no rules", level="method")
     frame["gain"] = frame["accuracy"] - plain["accuracy"]
     frame["time ratio"] = frame.pop("seconds") / plain["seconds"]
     table = frame.groupby("method", sort=False).agg(recipe.spread)
-    print_table(table.assign(lines=np.vectorize(lines_of)(table.index)).reset_index(), "The fifth video, over 10 seeds")
+    print_table(
+        table.assign(lines=table.index.map(lines_of), validation=validation.max()).reset_index(),
+        "The fifth video, over 10 seeds",
+    )
 
 
 if __name__ == "__main__":

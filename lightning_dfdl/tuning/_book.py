@@ -41,7 +41,7 @@ class Order(NamedTuple):
 
 def default_sampler(seed: int) -> optuna.samplers.BaseSampler:
     """Return the sampler that did best in ``benchmarks/youtube_search.py``."""
-    return optuna.samplers.GPSampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+    return optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
 
 
 def open_study(storage: Any, name: str, **options: Any) -> optuna.Study:

@@ -80,7 +80,7 @@ def search(
             highest adherence among trials within ``tolerance`` of the baseline's metric.
         tolerance: In the metric's own units.
         objective: Instead of a goal, a function from a trial's logged values to a number to maximise.
-        sampler: Any Optuna sampler. Defaults to ``GPSampler``.
+        sampler: Any Optuna sampler. Defaults to ``TPESampler``.
         pruner: Any Optuna pruner. By default nothing is pruned, and the baseline and the guess never are.
         seed: Seeds the default sampler.
         study_name: The study's name in the storage.
