@@ -66,13 +66,13 @@ class Task:
     vocabulary: dict[str, int]
 
     @classmethod
-    def of(cls, folder: Path, seed: int) -> "Task":
+    def of(cls, folder: Path, seed: int, validation: int = VALIDATION) -> "Task":
         train = comments(folder, "train")
         rows = [train[place] for place in np.random.default_rng(seed).permutation(len(train))]
         counts = pd.Series([word for text, _ in train for word in _words(text)]).value_counts()
         vocabulary = {word: place for place, word in enumerate(sorted(counts.index[counts >= 3]))}
-        pool = [text for text, _ in rows[LABELLED + VALIDATION :]]
-        return cls(rows[:LABELLED], rows[LABELLED : LABELLED + VALIDATION], pool, comments(folder, "test"), vocabulary)
+        pool = [text for text, _ in rows[LABELLED + validation :]]
+        return cls(rows[:LABELLED], rows[LABELLED : LABELLED + validation], pool, comments(folder, "test"), vocabulary)
 
     def collate(self, samples: Comments) -> tuple[Tensor, Tensor]:
         bags = np.zeros((len(samples), len(self.vocabulary)), dtype=np.float32)

@@ -58,10 +58,11 @@ def searched(task: Task, rules: RuleSet, seed: int, sampler: Any = None) -> tupl
     return best.to_frame(), scores | {"alpha": best.alpha}
 
 
-def safety(folder: Path, share: float, seed: int) -> list[dict[str, Any]]:
-    task, rules = Task.of(folder, seed), rules_with(folder, share, seed)
+def safety(folder: Path, share: float, seed: int, labels: int, sampler: str) -> list[dict[str, Any]]:
+    task, rules = Task.of(folder, seed, labels), rules_with(folder, share, seed)
     return [
-        searched(task, rules, seed)[1] | {"fixed": task.accuracy(trained(task, rules, seed, 0.2, STEPS), task.test)}
+        searched(task, rules, seed, SAMPLERS[sampler](seed=seed))[1]
+        | {"fixed": task.accuracy(trained(task, rules, seed, 0.2, STEPS), task.test)}
     ]
 
 
@@ -70,7 +71,9 @@ def progress(folder: Path, sampler: str, seed: int) -> list[dict[str, Any]]:
     return [{"trials": n, "best": best} for n, best in enumerate(trials["metric"].cummax(), 1)]
 
 
-def main(part: Annotated[str, typer.Argument(help="safety or samplers.")] = "safety") -> None:
+def main(
+    part: Annotated[str, typer.Argument(help="safety or samplers.")] = "safety", labels: int = 600, sampler: str = "TPE"
+) -> None:
     warnings.simplefilter("ignore", DFDLWarning)
     folder, ledger = data_folder("youtube"), Ledger(f"youtube_{recipe.choose('PART', part, ['safety', 'samplers'])[0]}")
     if part == "samplers":
@@ -80,10 +83,12 @@ def main(part: Annotated[str, typer.Argument(help="safety or samplers.")] = "saf
         table = ledger.frame().pivot_table("best", "trials", "sampler", aggfunc=partial(spread, digits=4))
         print_table(table.reset_index(), "Best validation accuracy so far")
         return
+    setting = {"labels": labels, "sampler": sampler}
     for seed in SEEDS:
         for share in (0.0, 0.1, 0.3, 1.0):
-            ledger.once(partial(safety, folder, share, seed), flipped=share, seed=seed)
+            ledger.once(partial(safety, folder, share, seed, labels, sampler), flipped=share, seed=seed, **setting)
     frame = ledger.frame()
+    frame = frame[(frame["labels"] == labels) & (frame["sampler"] == sampler)].drop(columns=list(setting))
     frame = frame.assign(**{f"{name} - baseline": frame[name] - frame["baseline"] for name in ("searched", "fixed")})
     table = frame.drop(columns=["seed", "alpha"]).groupby("flipped").agg(spread)
     table["chose alpha = 0"] = frame["alpha"].eq(0).groupby(frame["flipped"]).sum()
