@@ -51,6 +51,19 @@ def this_product(task: Task, patterns: Patterns, alpha: float, terms: Any, **opt
     return model
 
 
+def voting_rules(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
+    def lead(text: str) -> int:
+        return sum(2 * label - 1 for pattern, label in patterns if re.search(pattern, text))
+
+    votes = {"ham": lambda text: lead(text) < 0, "spam": lambda text: lead(text) > 0}
+    rules = RuleSet([Rule(f"most say {name}", when, name, applies_to="all") for name, when in votes.items()], LABELS)
+    model, train, val = BagOfWords(len(task.vocabulary), **optimizer), task.loader(task.labelled), task.validation
+    data = RuleAugmentDataModule(train, rules, val=task.loader(val), unlabelled=task.pool, seed=torch.initial_seed())
+    callback = DomainFaithfulCallback(rules, alpha, beta=0.0, on="output")
+    L.Trainer(callbacks=[callback], **trainer_options(STEPS)).fit(model, datamodule=data)
+    return model
+
+
 def by_hand(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
     pairs = [(text, label) for pattern, label in patterns for text in task.pool if re.search(pattern, text)]
     pool, wanted = task.collate(pairs)
@@ -111,6 +124,7 @@ METHODS: dict[str, partial[BagOfWords]] = {
     "no rules": partial(no_rules),
     "lightning-dfdl": partial(this_product, terms={}),
     "lightning-dfdl, output term alone": partial(this_product, terms={"on": "output", "beta": 0.0}),
+    "lightning-dfdl, output term and a vote": partial(voting_rules),
     "by hand": partial(by_hand),
     "Snorkel, label model": partial(snorkel, majority=False),
     "Snorkel, majority vote": partial(snorkel, majority=True),
