@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import lightning.pytorch as L
 import numpy as np
@@ -305,8 +306,8 @@ def test_choosing_the_backward_of_a_gan(critic_first):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_hugging_face_with_batch_encoding_and_dynamic_padding(checkpointing):
     transformers = pytest.importorskip("transformers")
-    vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
-    tokenizer = transformers.BertTokenizer(vocab=vocabulary)
+    Path("vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
+    tokenizer = transformers.BertTokenizer.from_pretrained(Path.cwd())
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     bert = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=10, **sizes))

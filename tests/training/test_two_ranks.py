@@ -105,6 +105,7 @@ def train_sharded():
     return {name: value.full_tensor() for name, value in module.net.state_dict().items()}
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on CPUs")
 def test_fsdp2(two_ranks):
     assert_same(two_ranks(train_sharded)[0], by_hand(data=shuffled())[0])
 
