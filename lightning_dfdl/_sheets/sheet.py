@@ -19,6 +19,9 @@ class Limits(NamedTuple):
     rows: int | None
 
 
+DATA_LIMITS = Limits(megabytes=None, unpacked_megabytes=1000, rows=None)
+
+
 class Problem(NamedTuple):
     """Something wrong in a file. A doubt does not stop the file from being used."""
 
@@ -35,6 +38,13 @@ def listing(path: object, problems: Iterable[Problem]) -> str:
     """Return all the problems of a file, in its order."""
     lines = [f"  {problem}" for problem in sorted(problems, key=lambda problem: problem.row)]
     return "\n".join([f"{path} has {len(lines):,} problem{'s' * (len(lines) > 1)}:", *lines])
+
+
+def short_listing(path: object, problems: Iterable[Problem], most: int) -> str:
+    """Return the first problems of a data table, which may have one in every row."""
+    heading, *lines = listing(path, problems).split("\n")
+    more = [f"  and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "\n".join([heading, *lines[:most], *more])
 
 
 def typed_cell_problem(kind: str, text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_dfdl._files import StrPath
 from lightning_dfdl._sheets import read_sheet
 from lightning_dfdl._sheets.numbers import parse_number, with_point
-from lightning_dfdl._sheets.sheet import Limits, listing, typed_cell_problem
+from lightning_dfdl._sheets.sheet import DATA_LIMITS, short_listing, typed_cell_problem
 from lightning_dfdl.errors import DataError, suggest
 from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules._outputs import OutputSpace
@@ -16,7 +16,6 @@ from lightning_dfdl.rules.generators import Perturb
 from lightning_dfdl.rules.matchers import MISSING_NUMBERS, Between, Contains, OneOf, Prefix, Regex
 from lightning_dfdl.rules.rule import Rule
 
-_LIMITS = Limits(megabytes=None, unpacked_megabytes=1000, rows=None)
 _PROBLEMS_SHOWN = 50
 
 
@@ -46,7 +45,7 @@ class DataTable:
         fields = list(dict.fromkeys(getattr(piece, "field", None) for piece in readers))
         named = [name for name in (*fields, text, label, by, *predictions, *lists) if isinstance(name, str)]
         self._sheet = sheet = read_sheet(
-            path, [*named, *(["text"] if None in fields and text is None else [])], _LIMITS
+            path, [*named, *(["text"] if None in fields and text is None else [])], DATA_LIMITS
         )
         sheet.require(named)
         if not sheet.rows:
@@ -135,9 +134,7 @@ class DataTable:
     def _raise_problems(self) -> None:
         problems = list(dict.fromkeys(self._sheet.problems))
         if problems:
-            lines = listing(self._sheet.path, problems).split("\n")
-            more = [f"  and {len(lines) - 1 - _PROBLEMS_SHOWN:,} more"] if len(lines) > _PROBLEMS_SHOWN + 1 else []
-            raise DataError("\n".join([*lines[: _PROBLEMS_SHOWN + 1], *more]))
+            raise DataError(short_listing(self._sheet.path, problems, _PROBLEMS_SHOWN))
 
     def label_names(self, multilabel: bool) -> list[set[str]]:
         """Return the different labels in the column of labels, and in that of predictions."""

@@ -6,12 +6,11 @@ from typing import TypeVar
 from lightning_dfdl._files import StrPath
 from lightning_dfdl._sheets import read_sheet
 from lightning_dfdl._sheets.numbers import parse_number
-from lightning_dfdl._sheets.sheet import Limits, listing, typed_cell_problem
+from lightning_dfdl._sheets.sheet import DATA_LIMITS, short_listing, typed_cell_problem
 from lightning_dfdl.errors import DataError
 
 T = TypeVar("T")
 Names = str | tuple[str, ...]  # a column, or the names that it goes by
-_LIMITS = Limits(megabytes=None, unpacked_megabytes=1000, rows=None)
 _PROBLEMS_SHOWN = 20
 
 
@@ -23,7 +22,7 @@ class Table:
     """CSV, TSV or XLSX. Call ``check`` once the columns have been read."""
 
     def __init__(self, path: StrPath, required: Sequence[Names]) -> None:
-        self._sheet = read_sheet(path, [name for names in required for name in _each(names)], _LIMITS)
+        self._sheet = read_sheet(path, [name for names in required for name in _each(names)], DATA_LIMITS)
         self._sheet.require(self.name(names) or _each(names)[0] for names in required)
         if not self._sheet.rows:
             raise DataError(f"{path} has a header and no rows. Add some below it.")
@@ -58,5 +57,4 @@ class Table:
     def check(self) -> None:
         """Refuse a table with bad cells."""
         if problems := [problem for problem in self._sheet.problems if not problem.doubt]:
-            lines = listing(self._sheet.path, problems).splitlines()
-            raise DataError("\n".join([*lines[: _PROBLEMS_SHOWN + 1], *["  ..."] * (len(lines) > _PROBLEMS_SHOWN + 1)]))
+            raise DataError(short_listing(self._sheet.path, problems, _PROBLEMS_SHOWN))

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dfdl.rules._counterfactuals import NO_RULE, Counterfactuals
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
-from lightning_dfdl.tasks.variants.learner import Learner, loader
+from lightning_dfdl.tasks.variants.learner import Learner, labels_of, loader
 from lightning_dfdl.tasks.variants.problem import Batch, Problem
 
 STRENGTH = 6.0  # their C: an outcome that breaks a rule keeps exp(-C) of its weight
@@ -52,8 +52,7 @@ class Student(Learner):
     def _with_unlabelled(self, samples: Sequence[tuple[Any, Any]]) -> Batch:
         records = [record for record, _ in samples]
         records += [made for made in map(self._counterfactual, records) if made is not None]
-        labels = torch.from_numpy(np.array([target for _, target in samples], dtype=np.float32))
-        return self.encode(records) | {"labels": labels, "wanted": self._knowledge.wanted(records)}
+        return self.encode(records) | {"labels": labels_of(samples), "wanted": self._knowledge.wanted(records)}
 
     def train_dataloader(self) -> DataLoader[Any]:
         return loader(self.problem.train, self.problem.batch_size, self._with_unlabelled, shuffle=True)

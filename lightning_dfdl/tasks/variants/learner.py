@@ -38,7 +38,7 @@ class Learner(L.LightningModule):
 
     def collate(self, samples: Sequence[tuple[Any, Any]]) -> Batch:
         """Return inputs and labels."""
-        return collated(self.encode, samples)
+        return self.encode([record for record, _ in samples]) | {"labels": labels_of(samples)}
 
     def train_dataloader(self) -> DataLoader[Any]:
         return loader(self.problem.train, self.problem.batch_size, self.collate, shuffle=True)
@@ -90,10 +90,9 @@ class Learner(L.LightningModule):
         return found[np.argsort(order)].float()
 
 
-def collated(encode: Callable[[list[Any]], Any], samples: Sequence[tuple[Any, Any]]) -> Batch:
-    """Return the batch of some ``(record, target)`` pairs."""
-    labels = torch.from_numpy(np.array([target for _, target in samples], dtype=np.float32))
-    return {**encode([record for record, _ in samples]), "labels": labels}
+def labels_of(samples: Sequence[tuple[Any, Any]]) -> Tensor:
+    """Return the targets of some ``(record, target)`` pairs."""
+    return torch.from_numpy(np.array([target for _, target in samples], dtype=np.float32))
 
 
 def loader(samples: Any, batch_size: int, collate: Callable[[Any], Any], *, shuffle: bool = False) -> DataLoader[Any]:

@@ -4,7 +4,7 @@ import math
 import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import lightning as L
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from lightning_dfdl.auditing import audit
 from lightning_dfdl.tasks.variants.distillation import Student
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
-from lightning_dfdl.tasks.variants.learner import SCORE, Learner, collated, loader
+from lightning_dfdl.tasks.variants.learner import SCORE, Learner
 from lightning_dfdl.tasks.variants.problem import Problem
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
 from lightning_dfdl.tuning import search
@@ -42,35 +42,34 @@ class Variant:
         return cls(name, *(settings | {"dfdl": (problem.alpha, problem.beta)}).get(name, (0.0, 0.0)))
 
 
-def _data(problem: Problem, seed: int, mix: float = 0.0) -> RuleAugmentDataModule:
-    collate = partial(collated, problem.encode)
-    train = loader(problem.train, problem.batch_size, collate, shuffle=True)
-    validation = loader(problem.validation, 2 * problem.batch_size, collate)
-    return RuleAugmentDataModule(train, problem.rules, val=validation, mix=mix, seed=seed)
-
-
 def _schedule(problem: Problem) -> dict[str, Any]:
     every = max(problem.steps // problem.validations, 1)
     in_steps = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": every}
     return {"max_steps": problem.steps, "num_sanity_val_steps": 0, "enable_progress_bar": False, **in_steps}
 
 
+def _model(problem: Problem, variant: Variant, seed: int) -> Learner:
+    if variant.name == "cat":
+        return Learner(problem, Knowledge(problem.rules).input_concepts)
+    if variant.name == "mapped":
+        return Learner(problem, Knowledge(problem.rules).output_concepts)
+    if variant.name == "distillation" and variant.weight:
+        return Student(problem, variant.weight, seed)
+    return Learner(problem)
+
+
 def fit(problem: Problem, variant: Variant, seed: int, **options: Any) -> Learner:
     """Return a trained model, on the device that trained it. ``options`` go to the Trainer."""
     L.seed_everything(seed, verbose=False)
     name, problem = variant.name, replace(problem, lr=problem.lr * variant.lr_factor)
-    knowledge = Knowledge(problem.rules)
-    hints = {"cat": knowledge.input_concepts, "mapped": knowledge.output_concepts}.get(name)
-    model = (
-        Student(problem, variant.weight, seed) if name == "distillation" and variant.weight else Learner(problem, hints)
-    )
-    data, callbacks = None, list(options.pop("callbacks", []))
+    model, data, callbacks = _model(problem, variant, seed), None, []
     if name == "ra" and variant.weight:
-        data = _data(problem, seed, mix=variant.weight)
+        data = RuleAugmentDataModule(model, problem.rules, mix=variant.weight, seed=seed)
     elif name in ("ra-wcr", "dfdl"):
-        data, on = _data(problem, seed), "head" if name == "ra-wcr" else "both"
-        callbacks.append(DomainFaithfulCallback(problem.rules, variant.weight, variant.beta, on=on))  # type: ignore[arg-type]
-    trainer = L.Trainer(callbacks=callbacks, **_schedule(problem) | options)
+        data = RuleAugmentDataModule(model, problem.rules, seed=seed)
+        on: Literal["head", "both"] = "head" if name == "ra-wcr" else "both"
+        callbacks = [DomainFaithfulCallback(problem.rules, variant.weight, variant.beta, on=on)]
+    trainer = L.Trainer(callbacks=[*callbacks], **_schedule(problem) | options)
     trainer.fit(model, datamodule=data)
     return model.to(trainer.strategy.root_device)
 
@@ -88,7 +87,7 @@ def tuned(problem: Problem, name: str, trials: int, seed: int, **options: Any) -
         with tempfile.TemporaryDirectory() as scratch:
             best = search(
                 partial(Learner, problem),
-                _data(problem, seed),
+                RuleAugmentDataModule(None, problem.rules, seed=seed),
                 problem.rules,
                 monitor=SCORE,
                 n_trials=trials,
