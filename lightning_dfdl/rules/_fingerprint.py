@@ -49,7 +49,7 @@ def _spelled(value: Any, depth: int) -> str:
         return _spelled((value.func, value.args, value.keywords), depth)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Combined matchers nest as deep as the user likes, and cannot form a circle.
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value) if _counts(value, field)]
         return name + _spelled(fields, depth + 2 if type(value).__module__.startswith("lightning_dfdl") else depth)
     if hasattr(value, "pattern"):
         return _spelled(value.pattern, depth - 1)
@@ -57,6 +57,11 @@ def _spelled(value: Any, depth: int) -> str:
         return value.__name__ + _spelled(getattr(value.__self__, "pattern", None), depth - 1)
     state = getattr(value, "__dict__", {}) if callable(value) and not isinstance(value, type) else {}
     return name + _spelled({key: item for key, item in state.items() if isinstance(item, _PLAIN)}, depth - 1)
+
+
+def _counts(value: Any, field: dataclasses.Field[Any]) -> bool:
+    """A field that was added after its class was released counts only when it is used, so stored digests hold."""
+    return not field.metadata.get("added") or getattr(value, field.name) != field.default
 
 
 def _function(function: Any, depth: int) -> str:
