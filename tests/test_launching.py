@@ -1,0 +1,104 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import lightning as L
+import pytest
+import pytorch_lightning
+import torch
+import torch.distributed as dist
+
+from lightning_dfdl import _waiting
+from lightning_dfdl._launching import cluster_trainer, launched_processes, requeuing
+from lightning_dfdl._waiting import WaitingRoom
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+JOB = {"SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "1234", "SLURM_NTASKS": "6", "SLURM_NNODES": "3"}
+
+
+def enter_slurm(monkeypatch, **variables):
+    """One task that srun started, with a scontrol that notes its arguments in ``requeued``."""
+    Path("bin").mkdir()
+    Path("bin/scontrol").write_text(f'#!/bin/sh\necho "$@" >> {Path("requeued").resolve()}\n')
+    Path("bin/scontrol").chmod(0o755)
+    task = dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_STEP_ID"], "0")
+    path = f"{Path('bin').resolve()}:{os.environ['PATH']}"
+    for name, value in {**JOB, **task, "SLURM_NTASKS": "1", "SLURM_NNODES": "1", "PATH": path, **variables}.items():
+        if value is not None:
+            monkeypatch.setenv(name, value)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        ({"LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}, None),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, {"devices": 4, "num_nodes": 2}),
+        ({**JOB, "SLURM_STEP_ID": "0"}, {"devices": 2, "num_nodes": 3}),
+        ({**JOB, "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "interactive"}, None),
+        (JOB, None),
+        ({**JOB, "SLURM_STEP_ID": "4294967291"}, None),
+        ({**JOB, "LOCAL_RANK": "1", "WORLD_SIZE": "2"}, {"devices": 2, "num_nodes": 1}),
+    ],
+)
+def test_a_launchers_processes_are_found(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    assert launched_processes() == expected
+
+
+def fitted(package, trainer, start, preempted=False):
+    class Model(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.tensor(start))
+
+        def training_step(self, batch):
+            if preempted:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            return self.w * 1
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1.0)
+
+    trainer.fit(model := Model(), [0])
+    return model.w.item()
+
+
+@pytest.mark.parametrize("package", [L.pytorch, pytorch_lightning])
+def test_a_preempted_job_is_requeued_and_no_slurm_checkpoint_is_read_or_written(monkeypatch, package):
+    enter_slurm(monkeypatch)
+    fitted(package, earlier := package.Trainer(max_epochs=1, **QUIET), 100.0)
+    earlier.save_checkpoint("hpc_ckpt_1.ckpt")
+    assert fitted(package, package.Trainer(max_epochs=1, **QUIET), 0.0) == 99  # what Lightning alone does
+    with requeuing():
+        assert fitted(package, cluster_trainer(package, max_epochs=1, **QUIET), 0.0, preempted=True) == -1
+    assert [path.name for path in Path().glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
+    assert Path("requeued").read_text() == "requeue 1234\n"
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_sbatch_without_srun_is_one_process(monkeypatch):
+    enter_slurm(monkeypatch, SLURM_NTASKS="4", SLURM_STEP_ID=None)
+    trainer = cluster_trainer(max_epochs=1, devices=1, **QUIET)
+    assert (trainer.world_size, fitted(L, trainer, 0.0)) == (1, -1)
+
+
+def wait_for_rank_one(alive):
+    kept = _waiting.HEARTBEAT_SECONDS, _waiting.SILENCE_SECONDS
+    _waiting.HEARTBEAT_SECONDS, _waiting.SILENCE_SECONDS = (0.02 if alive or dist.get_rank() == 0 else 99), 0.6
+    calls = []
+    try:
+        with WaitingRoom() as room:
+            time.sleep(1.2 * room.rank)
+            room.wait(lambda: calls.append(1))
+    except RuntimeError as error:
+        return str(error)
+    finally:
+        _waiting.HEARTBEAT_SECONDS, _waiting.SILENCE_SECONDS = kept
+    return bool(calls)
+
+
+def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(two_ranks):
+    assert two_ranks(wait_for_rank_one, alive=True) == [True, False]
+    assert two_ranks(wait_for_rank_one, alive=False)[0].startswith("Rank 1 has stopped")
