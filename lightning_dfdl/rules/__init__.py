@@ -2,18 +2,32 @@
 
 from lightning_dfdl.rules.consequences import AnyOf, Never, Unchanged
 from lightning_dfdl.rules.generators import DrawFrom, InsertWord, Perturb, SetField, SwapWithin
-from lightning_dfdl.rules.matchers import Between, Contains, Equals, Matcher, OneOf, Prefix, Regex
+from lightning_dfdl.rules.matchers import (
+    Always,
+    Between,
+    Compare,
+    Contains,
+    Equals,
+    Matcher,
+    Missing,
+    OneOf,
+    Prefix,
+    Regex,
+)
 from lightning_dfdl.rules.rule import Rule
 from lightning_dfdl.rules.ruleset import RuleSet
 
 __all__ = [
+    "Always",
     "AnyOf",
     "Between",
+    "Compare",
     "Contains",
     "DrawFrom",
     "Equals",
     "InsertWord",
     "Matcher",
+    "Missing",
     "Never",
     "OneOf",
     "Perturb",

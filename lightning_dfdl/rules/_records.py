@@ -93,15 +93,25 @@ def same(first: Any, second: Any) -> bool:
         return False
 
 
+def plain(value: Any) -> Any:
+    """Return an array, a tensor or one of their items as Python's own values."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "M":
+        value = value.astype("datetime64[us]")  # finer times would come out as integers
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_missing(value: Any) -> bool:
+    """Return whether a plain value is ``None``, NaN, or one of pandas' marks for no value."""
+    return value is None or type(value).__name__ == "NAType" or value != value
+
+
 def items(value: Any) -> Sequence[Any]:
     """Return the plain values that a field holds: one, or those of its list. ``None`` and NaN are no value."""
     if type(value) is str:
         return (value,)
-    if hasattr(value, "tolist"):
-        value = value.tolist()
+    value = plain(value)
     if isinstance(value, Mapping):
         raise RuleError(f"The record has several fields, so the matcher needs one. {suggest('', value)}")
     if isinstance(value, list | tuple | set | frozenset):
         return [item for member in value for item in items(member)]
-    missing = value is None or type(value).__name__ == "NAType" or value != value
-    return () if missing else (value,)
+    return () if is_missing(value) else (value,)

@@ -4,7 +4,8 @@ A generator is ``fn(record, rng)``, and returns a new record or ``None`` to decl
 default of the rules that use it. The built-in ones leave the record that they are given as it is.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -13,10 +14,16 @@ import numpy as np
 import regex
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import Field, copied, read_field, rebuilt, same, with_field
-from lightning_dfdl.rules.matchers import WORD, listed, listed_texts, text_of
+from lightning_dfdl.rules._builtin import Declarative, listed, listed_texts
+from lightning_dfdl.rules._records import Field, is_missing, plain, read_field, rebuilt, same, with_field
+from lightning_dfdl.rules._values import like, number_of, text_of
+from lightning_dfdl.rules._words import WORD, find_whole
+from lightning_dfdl.rules.columns import Column, Columns, Draws
+from lightning_dfdl.rules.matchers.base import holds_numbers
+from lightning_dfdl.rules.matchers.values import spellings
 
 T = TypeVar("T")
+_DECLINED = object()
 _TOKEN = regex.compile(r"\S+")
 
 
@@ -27,17 +34,50 @@ def pick(choices: "Sequence[T] | np.ndarray[Any, Any]", rng: np.random.Generator
 
 def _members(value: Any) -> list[Any] | None:
     """Return the items of a field that holds a list, in a stable order, and ``None`` for a single value."""
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(plain, set | frozenset):
-        return sorted(plain, key=repr)
-    return list(plain) if isinstance(plain, list | tuple) else None
+    held = plain(value)
+    if isinstance(held, set | frozenset):
+        return sorted(held, key=repr)
+    return list(held) if isinstance(held, list | tuple) else None
+
+
+class FieldEdit(Declarative, ABC):
+    """A generator that edits one field."""
+
+    field: Field
+
+    @abstractmethod
+    def _edited(self, value: Any, rng: np.random.Generator) -> Any:
+        """Return the field's new value, or ``_DECLINED``."""
+
+    def __call__(self, record: Any, rng: np.random.Generator) -> Any:
+        """Return an edited copy of the record, or ``None`` to decline."""
+        new = self._edited(read_field(record, self.field), rng)
+        return None if new is _DECLINED else with_field(record, self.field, new)
+
+    def of_batch(self, columns: Columns, draws: Draws) -> dict[Any, Column] | None:
+        """Return the field's new values, of shape (rows,), or ``None`` if each record must be edited in turn."""
+        return None
+
+    def fields_read(self) -> tuple[Field, ...]:
+        return (self.field,)
+
+
+def objects(values: Iterable[Any], count: int) -> Column:
+    """Return a column of any values, even lists."""
+    return np.fromiter(values, object, count)
 
 
 @dataclass(frozen=True, init=False)
-class InsertWord:
+class InsertWord(FieldEdit):
     """Insert one of these words at a random gap of a text, or of a list of tokens or codes. Reaches every row.
 
-    With ``within=n`` at most n words come before it, which keeps it clear of a tokenizer's truncation.
+    Args:
+        words: One word or phrase, or several to draw from.
+        field: The field that holds the text. Without one, the record is the text.
+        within: At most this many words come before it, which keeps it clear of a tokenizer's truncation.
+
+    >>> InsertWord("prize", within=0)("see you soon", np.random.default_rng(0))
+    'prize see you soon'
     """
 
     words: tuple[str, ...]
@@ -50,24 +90,32 @@ class InsertWord:
             raise RuleError(f"within is {within}. Give a number of words, 0 or more.")
         vars(self).update(words=listed_texts(words, "The list of words to insert"), field=field, within=within)
 
-    def __call__(self, record: Any, rng: np.random.Generator) -> Any:
-        value, word = read_field(record, self.field), pick(self.words, rng)
+    def _edited(self, value: Any, rng: np.random.Generator) -> Any:
+        word = pick(self.words, rng)
         last = None if self.within is None else self.within + 1
         if (members := _members(value)) is not None:
             members.insert(pick(range(len(members) + 1)[:last], rng), word)
-            return with_field(record, self.field, rebuilt(value, members))
-        text = "" if value is None or value != value else text_of(value)
+            return rebuilt(value, members)
+        text = "" if is_missing(value) else text_of(plain(value))
         gap = pick([0, *(token.end() for token in _TOKEN.finditer(text))][:last], rng)
-        edited = f"{text[:gap]} {word}{text[gap:]}" if gap else f"{word} {text}" if text else word
-        return with_field(record, self.field, edited)
+        return f"{text[:gap]} {word}{text[gap:]}" if gap else f"{word} {text}" if text else word
 
 
 @dataclass(frozen=True, init=False)
-class SetField:
+class SetField(FieldEdit):
     """Set a field to ``value``, or to one of ``choices`` other than its own. Reaches every row.
 
-    Text becomes a number, a truth value or a list where the field holds one, since rule files hold only text. One
-    number fills a series of numbers, which keeps its shape.
+    Text becomes a number, a truth value, a date or a list where the field holds one, since rule files hold only text.
+    Where the field is empty, ``"70"`` becomes a number and a code such as ``"070"`` stays text. One number fills a
+    series of numbers, which keeps its shape.
+
+    Args:
+        field: The field to set.
+        value: Its new value.
+        choices: In place of ``value``, several to draw from.
+
+    >>> SetField("sex", choices=["F", "M"])({"sex": "F", "age": 40}, np.random.default_rng(0))
+    {'sex': 'M', 'age': 40}
     """
 
     field: Field
@@ -79,43 +127,66 @@ class SetField:
             raise RuleError("SetField takes either a value or choices=[...]. Give exactly one of them.")
         vars(self).update(field=field, choices=(value,) if choices is None else listed(choices, "choices"))
 
-    def __call__(self, record: Any, rng: np.random.Generator) -> Any:
-        old, place = read_field(record, self.field), pick(range(len(self.choices)), rng)
-        new = _like(old, self.choices[place])
-        if len(self.choices) > 1 and same(new, old):
-            new = _like(old, self.choices[place - pick(range(1, len(self.choices)), rng)])
-        return with_field(record, self.field, new)
+    def _chosen(self, old: Any, draw: Callable[[], float]) -> Any:
+        count = len(self.choices)
+        place = int(draw() * count)
+        new = like(old, self.choices[place])
+        if count > 1 and same(new, old):
+            new = like(old, self.choices[place - 1 - int(draw() * (count - 1))])
+        return new
 
+    def _edited(self, value: Any, rng: np.random.Generator) -> Any:
+        return self._chosen(value, rng.random)
 
-def _is_series(value: Any) -> bool:
-    """Return whether a field holds several numbers."""
-    if getattr(value, "ndim", 0):
-        return "int" in str(value.dtype) or "float" in str(value.dtype)
-    return isinstance(value, list | tuple) and bool(value) and all(type(item) in (int, float) for item in value)
+    @cached_property
+    def _by_type(self) -> dict[Any, Column | None]:
+        return {}
 
+    def _as_numbers(self, dtype: np.dtype[Any]) -> Column | None:
+        """Return the choices for a column of numbers, or ``None`` if they are no numbers."""
+        try:
+            choices = [like(dtype.type(0), choice) for choice in self.choices]
+        except RuleError:
+            return None
+        if not all(isinstance(choice, int | float) for choice in choices):
+            return None
+        return np.array(choices, dtype if dtype.kind == "f" else None)
 
-def _like(old: Any, new: Any) -> Any:
-    if isinstance(new, str | int | float) and _is_series(old):
-        if isinstance(old, list | tuple):
-            return rebuilt(old, [_like(item, new) for item in old])
-        filled = copied(old)
-        filled[...] = float(new)
-        return filled
-    if isinstance(new, str):
-        plain = old.tolist() if hasattr(old, "tolist") else old
-        if isinstance(plain, bool):
-            new = new.casefold() in ("true", "yes", "1")
-        elif isinstance(plain, int | float) and plain == plain:
-            new = int(new) if isinstance(plain, int) and new.lstrip("+-").isdecimal() else float(new)
-        elif isinstance(plain, list | tuple | set):
-            return rebuilt(old, [new])
-    return old.new_tensor(new) if hasattr(old, "new_tensor") and not hasattr(new, "new_tensor") else new
+    def of_batch(self, columns: Columns, draws: Draws) -> dict[Any, Column] | None:
+        old, count = columns.column(self.field), len(self.choices)
+        if old is None or old.ndim > 1:
+            return None
+        if not holds_numbers(old):
+            return self._of_objects(old, draws)
+        if old.dtype not in self._by_type:
+            self._by_type[old.dtype] = self._as_numbers(old.dtype)
+        if (choices := self._by_type[old.dtype]) is None:
+            return None
+        if count == 1:
+            return {self.field: choices.repeat(len(old))}
+        places = (draws.uniform() * count).astype(np.intp)
+        steps = 1 + (draws.uniform() * (count - 1)).astype(np.intp) if count > 2 else 1
+        drawn = choices[places]
+        return {self.field: choices[places - steps * ((drawn == old) | ((drawn != drawn) & (old != old)))]}
+
+    def _of_objects(self, old: Column, draws: Draws) -> dict[Any, Column] | None:
+        rows = zip(plain(old), zip(draws.uniform().tolist(), draws.uniform().tolist(), strict=True), strict=True)
+        try:
+            return {self.field: objects((self._chosen(value, iter(two).__next__) for value, two in rows), len(old))}
+        except RuleError:
+            return None
 
 
 class DrawFrom:
     """Replace the record with one from a pool, such as states from a simulator. Reaches every row.
 
     The pool is not copied, so it may be large, and may grow during training.
+
+    Args:
+        pool: A list, an array or a DataFrame of records.
+
+    >>> DrawFrom([{"speed": 0}])({"speed": 80}, np.random.default_rng(0))
+    {'speed': 0}
     """
 
     applies_to: ClassVar[str] = "all"
@@ -137,11 +208,17 @@ def as_rows(table: Any) -> Any:
 
 
 @dataclass(frozen=True, init=False)
-class SwapWithin:
+class SwapWithin(FieldEdit):
     """Swap one code, or one word of a text, for another of its category. Reaches matching rows.
 
-    ``categories`` is a list of groups, a mapping of names to groups, or a mapping of each member to its category.
     It declines a record that holds no member of a group of two or more.
+
+    Args:
+        categories: A list of groups, a mapping of names to groups, or a mapping of each member to its category.
+        field: The field that holds the code, the list of codes or the text.
+
+    >>> SwapWithin([["he", "she"]])("He ran", np.random.default_rng(0))
+    'She ran'
     """
 
     groups: tuple[tuple[Any, ...], ...]
@@ -162,44 +239,49 @@ class SwapWithin:
         vars(self).update(groups=distinct, field=field)
 
     @cached_property
-    def _homes(self) -> dict[Any, tuple[tuple[Any, ...], int]]:
-        return {
-            _caseless(member): (group, place)
-            for group in self.groups
-            if len(group) > 1
-            for place, member in enumerate(group)
-        }
+    def _places(self) -> dict[Any, tuple[tuple[Any, ...], int]]:
+        """Each member's group and place in it, under every spelling, so that the text "1" finds the number 1."""
+        members = [(member, (group, n)) for group in self.groups if len(group) > 1 for n, member in enumerate(group)]
+        loosely = {_caseless(key): home for member, home in members for key in spellings(member)}
+        return loosely | {_caseless(member): home for member, home in members}
 
     @cached_property
-    def _phrases(self) -> Any:
-        phrases = [key for key in self._homes if isinstance(key, str) and not WORD.fullmatch(key)]
-        longest_first = [regex.escape(key) + r"(?!\w)" for key in sorted(phrases, key=len, reverse=True)]
-        return regex.compile(r"(?<!\w)(?:" + "|".join([*longest_first, r"\w+"]) + ")", regex.IGNORECASE)
+    def _terms(self) -> list[str]:
+        """The members that a text may hold, other than single words."""
+        return [key for key in self._places if isinstance(key, str) and key and not WORD.fullmatch(key)]
 
     def _other(self, member: Any, rng: np.random.Generator) -> Any:
-        group, place = self._homes[_caseless(member)]
+        group, place = self._places[_caseless(member)]
         return group[(place + pick(range(1, len(group)), rng)) % len(group)]
 
-    def __call__(self, record: Any, rng: np.random.Generator) -> Any:
-        value = read_field(record, self.field)
+    def _spans(self, text: str) -> list[tuple[int, int]]:
+        """Return where the members stand in a text. Of two that overlap, the first and then the longer counts."""
+        folded = "".join(letter.casefold()[0] for letter in text) if self._terms else text
+        found = [word.span() for word in WORD.finditer(text) if word.group().casefold() in self._places]
+        found += [(start, start + len(term)) for term in self._terms for start in find_whole(term, folded)]
+        spans: list[tuple[int, int]] = []
+        for start, end in sorted(found, key=lambda span: (span[0], -span[1])):
+            if (not spans or start >= spans[-1][1]) and text[start:end].casefold() in self._places:
+                spans.append((start, end))
+        return spans
+
+    def _edited(self, value: Any, rng: np.random.Generator) -> Any:
         if (members := _members(value)) is not None:
-            places = [place for place, member in enumerate(members) if _caseless(member) in self._homes]
+            places = [place for place, member in enumerate(members) if _caseless(member) in self._places]
             if not places:
-                return None
+                return _DECLINED
             place = pick(places, rng)
-            members[place] = self._other(members[place], rng)
-            return with_field(record, self.field, rebuilt(value, members))
-        single = value.item() if hasattr(value, "item") else value
-        if _caseless(single) in self._homes:
-            return with_field(record, self.field, _like(value, self._other(single, rng)))
-        words = self._phrases.finditer(value) if isinstance(value, str) else ()
-        found = [word for word in words if _caseless(word.group()) in self._homes]
-        if not found:
-            return None
-        word = pick(found, rng)
-        new = str(self._other(word.group(), rng))
-        new = new.capitalize() if word.group().istitle() and new.islower() else new
-        return with_field(record, self.field, value[: word.start()] + new + value[word.end() :])
+            members[place] = like(members[place], self._other(members[place], rng))
+            return rebuilt(value, members)
+        if _caseless(single := plain(value)) in self._places:
+            return like(value, self._other(single, rng))
+        spans = self._spans(value) if isinstance(value, str) else []
+        if not spans:
+            return _DECLINED
+        start, end = pick(spans, rng)
+        new = str(self._other(value[start:end], rng))
+        new = new.capitalize() if value[start:end].istitle() and new.islower() else new
+        return value[:start] + new + value[end:]
 
 
 def _caseless(member: Any) -> Any:
@@ -207,10 +289,17 @@ def _caseless(member: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Perturb:
+class Perturb(FieldEdit):
     """Add Gaussian noise of standard deviation ``scale`` to a number or an array. Reaches matching rows.
 
     Whole numbers stay whole. A result that leaves the rule's concept is dropped, as any counterfactual is.
+
+    Args:
+        scale: The standard deviation, in the field's own units.
+        field: The field that holds the number or array. Without one, the whole record gets noise.
+
+    >>> Perturb(5, "age")({"age": 40}, np.random.default_rng(0))
+    {'age': 41}
     """
 
     scale: float
@@ -221,20 +310,34 @@ class Perturb:
         if np.ndim(self.scale) or not 0 < self.scale < np.inf:
             raise RuleError(f"The scale of the noise is {self.scale}. Give one positive number.")
 
-    def __call__(self, record: Any, rng: np.random.Generator) -> Any:
-        value = read_field(record, self.field)
-        if value is None or (isinstance(value, str) and not value.strip()):
-            return None
-        old = np.asarray(float(value) if isinstance(value, str) else value)
-        new = old + rng.normal(0.0, self.scale, old.shape)
-        if old.dtype.kind in "iu":
-            new = np.clip(np.rint(new), np.iinfo(old.dtype).min, np.iinfo(old.dtype).max)
-        new = np.asarray(new, dtype=old.dtype)
+    def _edited(self, value: Any, rng: np.random.Generator) -> Any:
+        if value is None or type(value).__name__ == "NAType" or (isinstance(value, str) and not value.strip()):
+            return _DECLINED
+        old = np.asarray(number_of(value) if isinstance(value, str) else value)
+        new = _moved(old, rng.normal(0.0, self.scale, old.shape))
         if hasattr(value, "new_tensor"):
-            return with_field(record, self.field, value.new_tensor(new))
-        return with_field(record, self.field, new[()] if hasattr(value, "dtype") else new.tolist())
+            return value.new_tensor(new)
+        return new[()] if hasattr(value, "dtype") else new.tolist()
+
+    def of_batch(self, columns: Columns, draws: Draws) -> dict[Any, Column] | None:
+        """Return the field's new values. Noise on whole rows of an array has the key ``...``, and their shape."""
+        if self.field is None and isinstance(table := columns.table, np.ndarray) and table.dtype.kind in "fiu":
+            seeds = (draws.uniform() * 2**53).astype(np.uint64)[:, None]
+            noise = Draws.of_rows(seeds + np.arange(table[:1].size, dtype=np.uint64), 0).normal()
+            return {...: _moved(table, self.scale * noise.reshape(table.shape))}
+        old = columns.column(self.field)
+        if old is None or not holds_numbers(old):
+            return None
+        return {self.field: _moved(old, self.scale * draws.normal())}
+
+
+def _moved(old: Column, noise: Column) -> Column:
+    new = old + noise
+    if old.dtype.kind in "iu":
+        new = np.clip(np.rint(new), np.iinfo(old.dtype).min, np.iinfo(old.dtype).max)
+    return np.asarray(new, dtype=old.dtype)
 
 
 def is_built_in(generator: object) -> bool:
     """Return whether a generator is known not to write into the record that it is given."""
-    return type(generator).__module__ == __name__
+    return type(generator).__module__.startswith("lightning_dfdl.rules.")

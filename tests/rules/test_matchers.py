@@ -1,6 +1,7 @@
 import pickle
 import re
 from collections import namedtuple
+from datetime import date, datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dfdl import DFDLError, Rule, RuleSet
-from lightning_dfdl.rules import Between, Contains, Equals, OneOf, Prefix, Regex
+from lightning_dfdl.rules import Always, Between, Compare, Contains, Equals, Missing, OneOf, Prefix, Regex
 
 
 @pytest.mark.parametrize(
@@ -21,11 +22,37 @@ from lightning_dfdl.rules import Between, Contains, Equals, OneOf, Prefix, Regex
         (Contains(["free gift", "c++"]), ["Free\n gift", "I use C++."], ["free gifts", "abc++"]),
         (Contains("Straße"), ["STRASSE"], ["strasser"]),
         (Contains("café"), ["cafe\u0301"], ["cafe"]),
+        (Contains(["免费", "ฟรี", "コーヒー"]), ["点击领取免费礼品", "ของขวัญฟรีวันนี้", "冷たいコーヒーを"], ["免除费用"]),
+        (Contains("iPhone"), ["领取iPhone手机", "\uff49\uff30\uff48\uff4f\uff4e\uff45"], ["领取iPhones手机"]),
+        (Contains(["indirim", "s\u0131n\u0131r"]), ["\u0130ndirim var", "INDIRIM", "SINIR"], ["sinir"]),
+        (
+            Contains("prize\u200b"),
+            ["\u2764\ufe0fprize", "1\ufe0f\u20e3prize", "pri\u00adze", "a\u200bprize"],
+            ["pri ze"],
+        ),
+        (Contains(["don't", "won\u2019t"]), ["don\u2019t", "won't"], ["dont", "don t"]),
+        (Always(), [None, {}], []),
+        (Missing(None), [None, np.nan, pd.NA, pd.NaT, " ", [], torch.tensor(np.nan)], [0, False, "none", [None, 1]]),
+        (Compare(0, ">", 1, 20), [(41, 2), ("41", 2), ([1, 41], 2)], [(40, 2), (None, 2), (41, np.nan), (41, "")]),
+        (Compare(0, "!=", 1), [("DE", "FR"), (1, 2)], [("DE", "DE"), ("4.0", 4), ("DE", ""), (1, np.nan)]),
+        (Compare(0, "<", 1), [("2024-02-09", date(2024, 10, 1))], [(pd.Timestamp("2025"), "2024-10-01"), (pd.NaT, 1)]),
+        (Between(65, include_low=False), [65.001, np.float32(65.001)], [65, np.float32(65), torch.tensor(65.0)]),
+        (
+            Between(date(2024, 1, 1), date(2024, 3, 31)),
+            [
+                "2024-01-01",
+                datetime(2024, 3, 31, 23),
+                np.datetime64("2024-02-01", "ns"),
+                pd.Timestamp("2024", tz="UTC"),
+            ],
+            ["2023-12-31 23:59", date(2024, 4, 1), pd.NaT, ""],
+        ),
+        (Equals("2024-03-31"), [date(2024, 3, 31), pd.Timestamp("2024-03-31"), "2024-03-31 00:00:00"], ["2024-03-30"]),
         (Regex(r"check.*out"), ["check it out"], ["Check it out", float("nan")]),
         (Equals("250.00"), ["250.00", 250, np.float32(250)], ["250", "250.0"]),
         (Equals("003.0"), ["003.0"], ["3.0"]),
         (Equals(0.1), [0.1, torch.tensor(0.1)], [0.11]),
-        (Equals("true"), [True, "true"], [False]),
+        (Equals("true"), [True, "true", "TRUE"], [False]),
         (OneOf(["NA", 7]), ["NA", "7", 7.0, {"a", "NA"}], [None, pd.NA, "na", []]),
         (Prefix(["250", "E11"]), ["25000", ["4019", "E119"], 25001], ["1250", "e11"]),
         (Between(18, 65), [18, 65, "40", torch.tensor(20.0), [1, 30]], [17.9, 66, "", "NA", None]),
@@ -56,6 +83,11 @@ def test_fields_by_key_and_attribute(record):
         (lambda: Between(0, 1, "agee")({"age": 1}), "Did you mean 'age'"),
         (lambda: Between(0, 1)("ten"), "Expected a number"),
         (lambda: Between(2, 1), "lower bound first"),
+        (lambda: Between(date(2024, 1, 1))("01/02/2024"), "year first"),
+        (lambda: Between(date(2024, 1, 1), 5), "Expected a date"),
+        (lambda: Compare("a", "=>", "b"), "no comparison"),
+        (lambda: Compare("a", ">", 0.5), "use Between"),
+        (lambda: Compare(0, ">", 1)(("a", "b")), "Expected a number"),
         (lambda: Contains([]), "empty"),
         (lambda: Contains([" "]), "not blank"),
         (lambda: Contains("a")({"text": "a"}), "several fields"),

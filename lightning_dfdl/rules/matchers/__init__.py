@@ -1,0 +1,34 @@
+"""Declarative input concepts. Each is a callable on a record, and they combine with ``&``, ``|`` and ``~``.
+
+``field`` names a key, index or attribute of the record; ``None`` means the record itself. A field that holds a list
+matches when any item does, and a missing value (``None`` or NaN) matches nothing but ``Missing``.
+"""
+
+from lightning_dfdl.rules._builtin import fields_of, listed
+from lightning_dfdl.rules._values import MISSING_NUMBERS
+from lightning_dfdl.rules.matchers.base import Always, And, Matcher, Not, Or, _And, _Not, _Or, anchors_of
+from lightning_dfdl.rules.matchers.text import Contains, Prefix, Regex
+from lightning_dfdl.rules.matchers.values import Between, Compare, Equals, Missing, OneOf
+
+__all__ = [
+    "MISSING_NUMBERS",
+    "Always",
+    "And",
+    "Between",
+    "Compare",
+    "Contains",
+    "Equals",
+    "Matcher",
+    "Missing",
+    "Not",
+    "OneOf",
+    "Or",
+    "Prefix",
+    "Regex",
+    "_And",  # pickles of released rules look for these three here
+    "_Not",
+    "_Or",
+    "anchors_of",
+    "fields_of",
+    "listed",
+]
