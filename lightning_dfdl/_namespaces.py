@@ -4,9 +4,11 @@ The two packages hold separate copies of every class, and each Trainer checks ``
 Type checkers see the ``lightning.pytorch`` classes alone.
 """
 
+import inspect
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning_utilities.core import rank_zero
 
 # Both packages send their messages through one logger, which the last to be imported sets. Importing the one that the
@@ -20,11 +22,15 @@ if _users_logger.name != rank_zero.__name__:
 
 if TYPE_CHECKING:
     Callback = lightning.pytorch.Callback
+    Checkpoint = lightning.pytorch.callbacks.Checkpoint
     DataModule = lightning.pytorch.LightningDataModule
 else:
 
     class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         """A callback for a Trainer of either package."""
+
+    class Checkpoint(lightning.pytorch.callbacks.Checkpoint, pytorch_lightning.callbacks.Checkpoint):
+        """A callback that a Trainer of either package calls last."""
 
     class DataModule(lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule):
         """A data module for a Trainer of either package."""
@@ -44,3 +50,43 @@ def namespace_of(trainer_or_module: object) -> ModuleType:
     """Return the package that a Trainer or a LightningModule comes from."""
     standalone = isinstance(trainer_or_module, pytorch_lightning.Trainer | pytorch_lightning.LightningModule)
     return pytorch_lightning if standalone else lightning.pytorch
+
+
+class Container(torch.nn.Module):
+    """Keeps ``self.device`` and ``self.dtype`` true in the LightningModules inside it, wherever it is moved.
+
+    Lightning does so only when the outermost module is a LightningModule of the same package.
+    """
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        for part in self.modules() if recurse else [self]:
+            if isinstance(part, MODULES):
+                state = vars(part)
+                moved = fn(torch.empty(0, device=state["_device"], dtype=state["_dtype"]))
+                state.update(_device=moved.device, _dtype=moved.dtype)
+        return super()._apply(fn, recurse)
+
+
+class _Default:
+    """A hook of the package whose Trainer is attached: a Trainer takes any other as overridden."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        package = namespace_of(getattr(module, "_trainer", None))
+        return getattr(package.LightningModule, self.name).__get__(module, owner)
+
+
+if TYPE_CHECKING:
+    EitherModule = lightning.pytorch.LightningModule
+else:
+
+    class EitherModule(*MODULES, Container):
+        """A LightningModule for a Trainer of either package."""
+
+    _hooks = lightning.pytorch.core.hooks
+    for _home in (_hooks.ModelHooks, _hooks.DataHooks, _hooks.CheckpointHooks, lightning.pytorch.LightningModule):
+        for _name, _value in vars(_home).items():
+            if inspect.isfunction(_value) and not _name.startswith("_"):
+                setattr(EitherModule, _name, _Default(_name))

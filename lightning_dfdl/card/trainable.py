@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dfdl.card.either_package import EitherModule
+from lightning_dfdl._namespaces import EitherModule
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing.settings import as_number
 

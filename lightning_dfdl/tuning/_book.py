@@ -5,11 +5,15 @@ killed process, so a running trial whose lock is free was interrupted, and is ru
 """
 
 import math
+import os
 import shutil
+import sqlite3
 import time
 import uuid
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +23,14 @@ from filelock import FileLock, Timeout
 from optuna.trial import FrozenTrial, TrialState
 
 from lightning_dfdl._files import check_version
-from lightning_dfdl.errors import DataError, SetupError
+from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.tuning._choice import BASELINE, CONTROL, GUESS, SAMPLED, Choice, baseline_of, finished
 
 VERSION = 1
 KEY = "lightning_dfdl"
 RANDOM_TRIALS = 5  # the baseline and the guess among them
 _POLL_SECONDS = 0.5
+_REMEDY = "Its trials are not comparable with new ones. Name another storage or study_name."
 
 
 class Order(NamedTuple):
@@ -46,22 +51,31 @@ def default_sampler(seed: int) -> optuna.samplers.BaseSampler:
 
 def open_study(storage: Any, name: str, **options: Any) -> optuna.Study:
     """Open or create a study. A plain path means an SQLite file."""
-    path = sqlite_path(storage)
     try:
-        return optuna.create_study(
-            storage=f"sqlite:///{path}" if path else storage, study_name=name, load_if_exists=True, **options
-        )
+        return optuna.create_study(storage=as_storage(storage), study_name=name, load_if_exists=True, **options)
     except Exception as error:  # SQLAlchemy, Alembic and Optuna each have their own
         raise DataError(
             f"Cannot open the study in {storage}: {str(error).splitlines()[0]}. Name another file."
         ) from error
 
 
+def as_storage(storage: Any) -> Any:
+    """Return what Optuna takes. A file's name stays out of the URL, where ``?``, ``%`` and ``{`` have meanings."""
+    path = sqlite_path(storage)
+    if path is None:
+        return storage
+    if str(storage).startswith("sqlite:///"):
+        return f"sqlite:///{path}"
+    connect = partial(sqlite3.connect, path, check_same_thread=False)
+    return optuna.storages.RDBStorage("sqlite:///study", engine_kwargs={"creator": connect})
+
+
 def sqlite_path(storage: Any) -> Path | None:
     """Return the file behind a storage, if it is one."""
-    if not isinstance(storage, str | Path) or ("://" in str(storage) and not str(storage).startswith("sqlite:///")):
+    name = os.fspath(storage) if isinstance(storage, str | os.PathLike) else None
+    if name is None or ("://" in name and not name.startswith("sqlite:///")):
         return None
-    return Path(str(storage).removeprefix("sqlite:///")).expanduser().resolve()
+    return Path(name.removeprefix("sqlite:///")).expanduser().resolve()
 
 
 def _counts(trial: FrozenTrial) -> bool:
@@ -85,12 +99,17 @@ class Book:
         seed: int,
     ) -> None:
         self._choice, self._space, self._guess, self._sampler, self._seed = choice, space, guess, sampler, seed
-        parent = self._parent_folder(storage, directory)
+        self._storage, self._stopped = storage, False
+        try:
+            parent = self._parent_folder(storage, directory)
+        except OSError as error:
+            raise DataError(f"Cannot make {error.filename}: {error.strerror}. Name another place.") from error
         self._turn = FileLock(parent / "turn.lock")
         with self._turn:
             options = {"direction": choice.direction, "pruner": pruner or optuna.pruners.NopPruner()}
             self.study = open_study(storage, name, sampler=sampler or default_sampler(seed), **options)
             self._check({"version": VERSION, **asdict(choice), **identity}, storage)
+            self._check_ranges()
         self.folder: Path = parent / self.study.user_attrs[KEY]["id"]  # studies may share the parent
         self.folder.mkdir(exist_ok=True)
         self._trial: optuna.Trial | None = None
@@ -111,14 +130,54 @@ class Book:
         if theirs is None and not self.study.trials:
             self.study.set_user_attr(KEY, ours | {"id": uuid.uuid4().hex[:12]})
             return
-        remedy = "Its trials are not comparable with new ones. Name another storage or study_name."
         if theirs is None:
-            raise DataError(f"The study in {storage} was not made by this search. {remedy}")
+            raise DataError(f"The study in {storage} was not made by this search. {_REMEDY}")
         check_version(theirs.get("version"), VERSION, f"The study in {storage}")
         for name in ours:
             if theirs.get(name) != ours[name]:
                 what = "other rules" if name == "rules" else f"{name}={theirs.get(name)!r}, not {ours[name]!r}"
-                raise DataError(f"The study in {storage} was made with {what}. {remedy}")
+                raise DataError(f"The study in {storage} was made with {what}. {_REMEDY}")
+
+    def _check_ranges(self) -> None:
+        for trial in self.study.get_trials(deepcopy=False):
+            for name, theirs in trial.distributions.items():
+                if theirs != (ours := self._space[name]):
+                    raise DataError(
+                        f"The study in {self._storage} was made with {name} in {theirs}, not {ours}. {_REMEDY}"
+                    )
+
+    def check_objective(self, objective: Callable[[dict[str, float]], float]) -> None:
+        """Refuse an objective that would have given a finished trial another value."""
+        made_with = f"The study in {self._storage} was made with another objective"
+        for trial in finished(self.study.get_trials(deepcopy=False)):
+            figures = trial.user_attrs["figures"]
+            # Studies of release 0.1.0 kept only these three of the logged values.
+            few = {f"dfdl/val_{name}": figures[name] for name in ("adherence", "counterfactual_adherence")}
+            logged = trial.user_attrs.get("logged", few | {self._choice.monitor: figures["metric"]})
+            try:
+                value = float(objective({name: math.nan if x is None else x for name, x in logged.items()}))
+            except KeyError as error:
+                if "logged" in trial.user_attrs:
+                    raise DataError(f"{made_with}: its trials did not log {error}. {_REMEDY}") from error
+                message = f"The study in {self._storage} is too old to tell whether its objective was this one."
+                warnings.warn(f"{message} If it was not, name another storage.", DFDLWarning, stacklevel=2)
+                return
+            if not math.isclose(value, figures["objective"], rel_tol=1e-9):
+                found = f"trial {trial.number} scored {figures['objective']:.6g}, and would now score {value:.6g}"
+                raise DataError(f"{made_with}: {found}. {_REMEDY}")
+
+    def _tell(self, trial: optuna.Trial, value: float | None, state: TrialState) -> None:
+        # A sampler that has run out calls stop(), which Optuna allows only inside its own loop.
+        vars(self.study)["stop"] = partial(setattr, self, "_stopped", True)
+        try:
+            self.study.tell(trial, value, state)
+        finally:
+            del vars(self.study)["stop"]
+
+    def _ran_out(self) -> bool:
+        if isinstance(self._sampler, optuna.samplers.GridSampler):  # it can also tell for other workers and runs
+            return self._sampler.is_exhausted(self.study)
+        return self._stopped
 
     def _lock(self, number: int) -> FileLock:
         return FileLock(self.folder / f"trial-{number}.lock")
@@ -133,7 +192,7 @@ class Book:
 
     def _interrupt(self, trial: optuna.Trial) -> None:
         trial.set_user_attr("interrupted", True)
-        self.study.tell(trial, state=TrialState.FAIL)
+        self._tell(trial, None, TrialState.FAIL)
         shutil.rmtree(self.folder / f"trial-{trial.number}", ignore_errors=True)
 
     def _queue(self, trials: list[FrozenTrial], n_trials: int) -> None:
@@ -154,9 +213,11 @@ class Book:
             self.study.enqueue_trial(own | self._guess, {"role": GUESS})
         elif lost:
             self.study.enqueue_trial(lost[0].params, {"role": SAMPLED, "repeats": lost[0].number})
-        elif len(roles) == n_trials - 1 and best and baseline and _own(best) != _own(baseline) and best.params["alpha"]:
+        elif (len(roles) == n_trials - 1 or self._ran_out()) and best and baseline and best.params["alpha"]:
             # Else the rules would get the credit for a better learning rate.
-            self.study.enqueue_trial(best.params | {"alpha": 0.0}, {"role": CONTROL})
+            without_rules = [_own(trial) for trial in trials if _counts(trial) and trial.params.get("alpha") == 0]
+            if _own(best) not in without_rules:
+                self.study.enqueue_trial(best.params | {"alpha": 0.0}, {"role": CONTROL})
 
     def next(self, n_trials: int) -> Order | None:
         """Start a trial. At the end, wait for other workers' trials, and return ``None``."""
@@ -169,7 +230,10 @@ class Book:
                 more = sum(map(_counts, trials)) < n_trials
                 # The other trials are judged against the baseline, and take the user's parameters from it.
                 if more and not any(trial.user_attrs.get("role") == BASELINE for trial in running):
-                    return self._start(trials, n_trials)
+                    if not self._is_queued():
+                        self._queue(trials, n_trials)
+                    if self._is_queued() or not self._ran_out():
+                        return self._start(trials)
                 if not running:
                     return None
             time.sleep(_POLL_SECONDS)
@@ -181,16 +245,22 @@ class Book:
                 "The baseline diverged, so there is nothing for the tolerance to go by. Lower its learning rate."
             )
 
-    def _start(self, trials: list[FrozenTrial], n_trials: int) -> Order:
-        if not any(trial.state == TrialState.WAITING for trial in trials):
-            self._queue(trials, n_trials)
-        done = sum(map(_counts, trials))
-        if self._sampler is None:  # a seed per trial, or a resumed search would repeat its first draws
-            self.study.sampler = default_sampler(int(np.random.SeedSequence([self._seed, done]).generate_state(1)[0]))
+    def _is_queued(self) -> bool:
+        return bool(self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]))
+
+    def _start(self, trials: list[FrozenTrial]) -> Order:
+        done, sampler = sum(map(_counts, trials)), self._sampler
+        # A grid cannot fill in the parameters that a queued trial leaves open.
+        if sampler is None or (isinstance(sampler, optuna.samplers.GridSampler) and self._is_queued()):
+            # A seed per trial, or a resumed search would repeat its first draws.
+            sampler = default_sampler(int(np.random.SeedSequence([self._seed, done]).generate_state(1)[0]))
         elif done != self._asked:
-            self._sampler.reseed_rng()
-        self._asked = done + 1
-        self._trial = trial = self.study.ask(self._space)
+            sampler.reseed_rng()
+        self.study.sampler, self._asked = sampler, done + 1
+        try:
+            self._trial = trial = self.study.ask(self._space)
+        except ValueError as error:
+            raise SetupError(f"The sampler must give each of {list(self._space)}. It says: {error}") from error
         self._running = self._lock(trial.number)
         self._running.acquire()
         trial.set_user_attr("role", role := trial.user_attrs.get("role", SAMPLED))
@@ -220,7 +290,7 @@ class Book:
             for name, note in ({"diverged": True} if diverged else notes).items():
                 trial.set_user_attr(name, note)
             state = TrialState.FAIL if diverged else TrialState.PRUNED if outcome == "pruned" else TrialState.COMPLETE
-            self.study.tell(trial, value if state == TrialState.COMPLETE else None, state)
+            self._tell(trial, value if state == TrialState.COMPLETE else None, state)
             self._trial = None
             self.release()
             trials = self.study.get_trials(deepcopy=False)

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.fabric import seed_everything
 
+from lightning_dfdl._launching import cluster_trainer
 from lightning_dfdl._namespaces import MODULES, namespace_of
 from lightning_dfdl.auditing.coverage import label_counts
 from lightning_dfdl.errors import SetupError
@@ -20,6 +22,7 @@ from lightning_dfdl.training._internals import patched
 from lightning_dfdl.training._isolation import own_randomness
 from lightning_dfdl.tuning._book import Order
 from lightning_dfdl.tuning._choice import BASELINE, Choice
+from lightning_dfdl.tuning._loggers import own_runs
 from lightning_dfdl.tuning._ranks import Ranks
 from lightning_dfdl.tuning._watcher import Watcher
 from lightning_dfdl.tuning.result import checkpoint_of
@@ -31,8 +34,12 @@ _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 def _seeded(seed: int) -> Iterator[None]:
     """Seed everything for one run, and leave the caller's streams as they were."""
     before = {name: os.environ.get(name) for name in _SEED_VARIABLES}
+    # Seeding reaches every device of the machine's accelerator, whichever the trial uses.
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    kind = "cuda" if accelerator is None else accelerator.type
+    devices = range(0 if accelerator is None else torch.get_device_module(kind).device_count())
     try:
-        with own_randomness():
+        with own_randomness(), torch.random.fork_rng(devices, device_type=kind):
             seed_everything(seed, workers=before["PL_SEED_WORKERS"] == "1", verbose=False)
             yield
     finally:
@@ -55,7 +62,7 @@ def new_trainer(namespace: Any, options: Mapping[str, Any], *ours: Any) -> Any:
         "enable_checkpointing": any(isinstance(callback, namespace.callbacks.Checkpoint) for callback in theirs),
         "enable_progress_bar": any(isinstance(callback, namespace.callbacks.ProgressBar) for callback in theirs),
     }
-    return namespace.Trainer(**{**quiet, **options, **fresh, "callbacks": [*theirs, *ours]})
+    return cluster_trainer(namespace, **{**quiet, **options, **fresh, "callbacks": [*theirs, *ours]})
 
 
 @dataclass
@@ -86,9 +93,16 @@ class Trials:
             "adherence": _known(means.get("dfdl/val_adherence")),
             "counterfactual_adherence": _known(means.get("dfdl/val_counterfactual_adherence")),
         }
+        notes: dict[str, Any] = {"figures": figures, "metric_by_seed": [run[self.choice.monitor] for run in runs]}
         if self.objective is not None:
-            figures["objective"] = float(self.objective(means))
-        notes = {"figures": figures, "metric_by_seed": [run[self.choice.monitor] for run in runs]}
+            try:
+                figures["objective"] = float(self.objective(dict(means)))
+            except KeyError as error:
+                raise SetupError(
+                    f"The objective reads {error}, which was not logged for the same weights as the monitor. "
+                    f"Log the two together, or choose from: {', '.join(sorted(means))}."
+                ) from error
+            notes["logged"] = {name: _known(value) for name, value in means.items()}
         return "complete", notes | ({"label_agreement": self._label_agreement()} if order.role == BASELINE else {})
 
     def _fit(self, order: Order, seed: int, watcher: Watcher) -> None:
@@ -100,7 +114,14 @@ class Trials:
             if model._trainer is not None:
                 raise SetupError("make_model returned a module that was trained before. Build a new one in each call.")
             callback = self.make_callback(order.alpha, order.beta)
-            new_trainer(namespace_of(model), self.trainer_kwargs, callback, watcher).fit(model, datamodule=self.data)
+            name = f"trial-{order.number}-seed-{seed}-{order.folder.parent.name[:6]}"
+            with own_runs(self.trainer_kwargs.get("logger", False), name) as logger:
+                trainer = new_trainer(namespace_of(model), {**self.trainer_kwargs, "logger": logger}, callback)
+                trainer.callbacks.append(watcher)  # given earlier, it would count as the user's checkpointing
+                values = {"trial": order.number, "seed": seed, "alpha": order.alpha, "beta": order.beta, **order.params}
+                for one in trainer.loggers:
+                    one.log_hyperparams({f"search/{key}": value for key, value in values.items()})
+                trainer.fit(model, datamodule=self.data)
 
     def _label_agreement(self) -> dict[str, float]:
         source = self.data._dfdl.sources.get("val")

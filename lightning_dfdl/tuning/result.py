@@ -14,7 +14,7 @@ from lightning_dfdl._files import StrPath, check_version
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.reporting.terminal import cell
 from lightning_dfdl.training import DomainFaithfulCallback
-from lightning_dfdl.tuning._book import KEY, VERSION
+from lightning_dfdl.tuning._book import KEY, VERSION, as_storage
 from lightning_dfdl.tuning._choice import Choice, adherence_of, finished
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ def read_trials(path: StrPath, study_name: str | None = None) -> pd.DataFrame:
     if not Path(path).is_file():
         raise DataError(f"There is no file {path}. Name the storage of a search.")
     try:
-        study = optuna.load_study(study_name=study_name, storage=f"sqlite:///{Path(path).resolve()}")
+        study = optuna.load_study(study_name=study_name, storage=as_storage(Path(path)))
         version, _ = study.user_attrs[KEY]["version"], study.trials[0]
     except Exception as error:  # SQLAlchemy, Alembic and Optuna each have their own
         raise DataError(f"{path} does not hold exactly one search with trials. Name the storage of one.") from error

@@ -4,7 +4,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ import optuna
 from optuna import distributions
 
 from lightning_dfdl._files import StrPath
+from lightning_dfdl._launching import requeuing
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import printable
 from lightning_dfdl.rules._fingerprint import digest
@@ -68,7 +69,8 @@ def search(
         monitor: A logged validation metric. A trial counts at its best value, whose checkpoint it keeps.
         mode: Whether more of it is better (``"max"``) or less.
         n_trials: How many trials the study should hold in the end, over all its runs and workers.
-        trainer_kwargs: Arguments of each trial's Trainer. Its callbacks are copied for each.
+        trainer_kwargs: Arguments of each trial's Trainer. Its callbacks are copied for each, and its ``logger``
+            gets a run for each. That may also be a function from a run's name to a logger.
         callback_kwargs: Arguments of ``DomainFaithfulCallback``. An alpha or beta among them is the guess.
         storage: An SQLite file, or any Optuna storage. With one, a search resumes, and several workers can share it.
         params: The user's own parameters. Each is an Optuna distribution, a ``(low, high)`` range or a list of choices.
@@ -80,7 +82,7 @@ def search(
             highest adherence among trials within ``tolerance`` of the baseline's metric.
         tolerance: In the metric's own units.
         objective: Instead of a goal, a function from a trial's logged values to a number to maximise.
-        sampler: Any Optuna sampler. Defaults to ``TPESampler``.
+        sampler: Any Optuna sampler. Defaults to ``TPESampler``. One that runs out ends the search.
         pruner: Any Optuna pruner. By default nothing is pruned, and the baseline and the guess never are.
         seed: Seeds the default sampler.
         study_name: The study's name in the storage.
@@ -101,7 +103,8 @@ def search(
     make_callback = partial(_callback, rules, schedule, callback_kwargs)
     make_callback(first["alpha"], first["beta"])  # a mistake in its arguments shows before any training
     data = datamodule if isinstance(datamodule, RuleAugmentDataModule) else RuleAugmentDataModule(datamodule, rules)
-    ranks = Ranks(_any_trainer(trainer_kwargs))
+    hardware = _any_trainer(trainer_kwargs)
+    ranks = Ranks(hardware)
     trials = Trials(make_model, data, make_callback, trainer_kwargs, choice, objective, seeds, ranks)
     identity: dict[str, Any] = {"rules": rules.fingerprint, "seeds": seeds, "params": sorted(params or {})}
     identity |= {"on": callback_kwargs.get("on", "both"), "mix": float(data._dfdl.mix), "schedule": digest(schedule)}
@@ -111,9 +114,11 @@ def search(
     def open_book() -> Path:
         folder = None if directory is None else Path(directory)
         books.append(Book(storage, study_name, folder, choice, identity, space, first, sampler, pruner, seed))
+        if objective is not None:
+            books[0].check_objective(objective)
         return books[0].folder
 
-    with _quiet_optuna():
+    with _quiet_optuna(), ranks.waiting_freely(), nullcontext() if storage is None else requeuing(hardware):
         folder = ranks.agreed(open_book)
         try:
             while (order := ranks.agreed(lambda: books[0].next(n_trials))) is not None:

@@ -95,8 +95,13 @@ def _kernel(op, *args, **kwargs):
         raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
     random = torch.Tag.nondeterministic_seeded in op.tags and not generators
     host_args, host_kwargs = tree_map(_download, (args, kwargs))
+    # The dispatcher hands over `x % 2` with a number where the overload wants a tensor.
+    numbers = any(
+        isinstance(value, int | float) and str(wanted.type) == "Tensor"
+        for value, wanted in zip(args, op._schema.arguments, strict=False)
+    )
     with _drawing_from_own_stream() if random else nullcontext():
-        result = op(*host_args, **host_kwargs)
+        result = (op.overloadpacket if numbers else op)(*host_args, **host_kwargs)
     if (kwargs.get("device") or torch.device(NAME)).type == "cpu":
         return result
     pairs = zip(tree_leaves((host_args, host_kwargs)), tree_leaves((args, kwargs)), strict=True)
