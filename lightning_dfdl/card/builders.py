@@ -28,7 +28,7 @@ def attribute_clauses(
     names, predicates = checked_names("classes", classes), checked_names("attributes", attributes)
     if hasattr(matrix, "loc") and set(names) <= set(matrix.index) and set(predicates) <= set(matrix.columns):
         matrix = matrix.loc[list(names), list(predicates)]  # a labelled DataFrame may be in another order
-    table = np.asarray(matrix, dtype=object)
+    table = np.asarray(matrix.cpu() if hasattr(matrix, "cpu") else matrix, dtype=object)
     if table.shape != (len(names), len(predicates)):
         raise ClauseError(
             f"The matrix has shape {table.shape}. Give it a row for each of {len(names)} classes "

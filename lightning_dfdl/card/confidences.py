@@ -26,7 +26,8 @@ def check_confidences(s: Tensor, predicates: Sequence[str], *, values: bool = Tr
         raise SetupError(
             f"Confidences need the shape (batch, {len(predicates)}), one column a predicate, got {tuple(s.shape)}."
         )
-    if not values or s.numel() == 0:
+    # An exported graph cannot branch on values. Torch 2.6 has only the wider test.
+    if not values or getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)() or s.numel() == 0:
         return
     low, high = torch.aminmax(s.detach())
     if not (low >= 0) & (high <= 1):

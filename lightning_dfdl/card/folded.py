@@ -70,7 +70,7 @@ class ClauseTable(nn.Module):
 
     def terms(self, s: Tensor) -> Tensor:
         """Return each clause's unweighted share of its class's logit, one clause at a time: (batch, clauses)."""
-        signed, sums = s[:, self.predicate] * self.sign, s.new_zeros(len(s), len(self.label))
+        signed, sums = s[:, self.predicate] * self.sign, s.new_zeros(s.shape[0], len(self.label))
         truth = ((sums.index_add(1, self.owner, signed) + self.shift) / self.divisor).clamp(0, 1)
         mean_log = sums.index_add(1, self.owner, safe_log(signed + (self.sign < 0))) / self.divisor
         logs = torch.where(self.clamped, safe_log(truth), mean_log)
@@ -130,7 +130,7 @@ class FoldedScore(ClauseTable):
         terms = (sums + self.shift[clause, None]).clamp(0, 1)
         if self.logs_in_bags:
             terms = torch.where(self.logged[clause, None], safe_log(terms), terms)
-        return s.new_zeros(self.n_classes, len(s)).index_add(0, self.label[clause], terms * w[clause, None]).T
+        return s.new_zeros(self.n_classes, s.shape[0]).index_add(0, self.label[clause], terms * w[clause, None]).T
 
 
 class RelaxedScore(ClauseTable):

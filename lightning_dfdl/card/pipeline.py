@@ -7,16 +7,26 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from lightning_dfdl._namespaces import Container
 from lightning_dfdl.card.clause_set import checked_names
 from lightning_dfdl.card.reasoner import CARDReasoner
 from lightning_dfdl.errors import DataError, SetupError, suggest
+from lightning_dfdl.smoothing.augmentation import with_noise
 from lightning_dfdl.smoothing.settings import checked_sigma, whole_number
-from lightning_dfdl.smoothing.voting import Voter, as_input, check_model, evaluating, first_weight
+from lightning_dfdl.smoothing.voting import as_input, check_model, evaluating, first_weight
 
 _ACTIVATIONS = ("softmax", "sigmoid")
 
 
-class Predictor(nn.Module):
+def logits_in(returned: Any) -> Tensor:
+    """Return a network's logits: the tensor itself, or those of a Hugging Face output or a dict."""
+    logits = returned.get("logits") if isinstance(returned, Mapping) else getattr(returned, "logits", returned)
+    if not isinstance(logits, Tensor):
+        raise SetupError(f"A network returns a {type(returned).__name__}. Return logits, or a dict that has 'logits'.")
+    return logits
+
+
+class Predictor(Container):
     """A network whose logits, in order, stand for the named predicates.
 
     Args:
@@ -34,7 +44,7 @@ class Predictor(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return confidences, (batch, predicates)."""
-        logits: Tensor = self.network(x)
+        logits = logits_in(self.network(x))
         logits = logits[:, None] if logits.ndim == 1 else logits
         if logits.shape[1:] != (len(self.predicates),):
             raise SetupError(
@@ -64,7 +74,7 @@ class _Wired(nn.Module):
         return self.reasoner(s if self.columns is None else s.index_select(1, self.columns), check=False)
 
 
-class CARDPipeline(nn.Module):
+class CARDPipeline(Container):
     """Every predictor sees the same input, so one noisy copy goes through all of them.
 
     Args:
@@ -117,15 +127,13 @@ class CARDPipeline(nn.Module):
         """
         sigma, copies, weight = checked_sigma(sigma), whole_number("copies", copies), first_weight(self)
         assert weight is not None  # every reasoner has weights
-        voter, generator = Voter(self, weight.device), torch.Generator(weight.device).manual_seed(seed)
+        generator = torch.Generator(weight.device).manual_seed(seed)
         rows, labels = [], []
         with evaluating(self):
             for x, y in batches:
-                clean = voter.place(as_input(x, "A batch"))
+                clean = as_input(x, "A batch").to(weight.dtype).to(weight.device)  # MPS takes no float64
                 for _ in range(copies):
-                    noise = torch.empty_like(clean, dtype=torch.promote_types(clean.dtype, torch.float32))
-                    noisy = noise.normal_(0.0, sigma, generator=generator).add_(clean)
-                    rows.append(self.confidences(noisy.to(weight.dtype), predicates).cpu())
+                    rows.append(self.confidences(with_noise(clean, sigma, generator), predicates).cpu())
                     labels.append(torch.as_tensor(y).cpu())
         if not rows:
             raise DataError("There are no batches. Pass a loader of (x, y) with at least one.")

@@ -73,6 +73,7 @@ class CARDReasoner(Combiner):
         """Return logits (batch, classes) for confidences (batch, predicates): ``-penalties``, up to a constant a row.
 
         ``check=False`` skips the test that confidences lie in [0, 1], which on a GPU waits for the device.
+        ``torch.export`` leaves it out too.
         """
         s, w = self._prepare(s, check=check)
         # Half precision cannot tell apart sums of thousands of terms.
@@ -95,7 +96,7 @@ class CARDReasoner(Combiner):
 
         Returns an ``Explanation`` for one row of confidences, and a list of them for a batch.
         """
-        s = torch.as_tensor(s, device=self.start.device)
+        s = torch.as_tensor(s, dtype=self.start.dtype, device=self.start.device)
         if s.ndim == 1:
             return self.explain(s[None])[0]
         rows, w = self._prepare(s, check=True)

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
+from lightning_dfdl.card.pipeline import logits_in
 from lightning_dfdl.card.trainable import Combiner
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing.voting import evaluating
@@ -39,4 +40,4 @@ class SWEEN(Combiner):
     def forward(self, x: Tensor) -> Tensor:
         """Return the logarithm of the weighted average."""
         with evaluating(self.members) if self.training else nullcontext():
-            return self.combine([member(x).softmax(dim=1) for member in self.members])
+            return self.combine([logits_in(member(x)).softmax(dim=1) for member in self.members])

@@ -11,6 +11,27 @@ from lightning_dfdl._namespaces import Callback
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing.settings import checked_sigma, whole_number
 
+Selector = int | str | Callable[[Any], Any]
+
+
+def pick(batch: Any, argument: str, selector: Selector) -> Any:
+    """Return the part of a batch that an index, a key or a function names. A bare tensor is the inputs."""
+    try:
+        if callable(selector):
+            return selector(batch)
+        return {"inputs": batch}[argument] if torch.is_tensor(batch) else batch[selector]
+    except (LookupError, TypeError) as error:
+        raise SetupError(
+            f"{argument}={selector!r} finds nothing in a batch of type {type(batch).__name__}. "
+            f"Give {argument}= an index, a key, or a function of the batch."
+        ) from error
+
+
+def with_noise(x: Tensor, sigma: float, generator: torch.Generator | None = None) -> Tensor:
+    """Return ``x + sigma * N(0, I)``. Half precision has too few values to be Gaussian, so only the sum is rounded."""
+    noise = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    return noise.normal_(0.0, sigma, generator=generator).add_(x).to(x.dtype)
+
 
 class GaussianNoiseCallback(Callback):
     """Add fresh noise ``sigma * N(0, I)`` to the inputs of every training batch of any LightningModule.
@@ -22,6 +43,10 @@ class GaussianNoiseCallback(Callback):
         inputs: The index or key of the inputs in a batch, or a function that returns that tensor of the batch.
         validation: Add noise to validation batches too, the same in every epoch.
         seed: By default torch's own, as ``seed_everything`` sets it. Each rank and step draws its own noise.
+
+    Example:
+        >>> import lightning as L
+        >>> trainer = L.Trainer(callbacks=[GaussianNoiseCallback(0.5, inputs="image")], logger=False)
     """
 
     def __init__(
@@ -38,29 +63,29 @@ class GaussianNoiseCallback(Callback):
         self._key: tuple[int, ...] = ()
 
     def _select(self, batch: Any) -> Tensor:
-        try:
-            x = self.inputs(batch) if callable(self.inputs) else batch if torch.is_tensor(batch) else batch[self.inputs]
-        except (LookupError, TypeError) as error:
-            raise SetupError(
-                f"inputs={self.inputs!r} finds nothing in a batch of type {type(batch).__name__}. "
-                "Give GaussianNoiseCallback the index or key of the inputs."
-            ) from error
+        x = pick(batch, "inputs", self.inputs)
         if not (isinstance(x, Tensor) and x.is_floating_point()):
             raise SetupError(
                 f"inputs={self.inputs!r} picks {getattr(x, 'dtype', type(x).__name__)} from the batch. "
                 "Gaussian noise needs a floating-point tensor."
             )
+        if callable(self.inputs) and self.inputs(batch) is not x:
+            raise SetupError(
+                "inputs= returns a new tensor, so the step would never see the noise. "
+                "Return the batch's own tensor, without slicing or converting it."
+            )
         return x
+
+    def _generator(self, device: torch.device, *key: int) -> torch.Generator:
+        sequence = np.random.SeedSequence(torch.initial_seed() if self.seed is None else self.seed, spawn_key=key)
+        return torch.Generator(device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
 
     def _add_noise(self, batch: Any, *key: int) -> None:
         x, self._key = self._select(batch), key
-        sequence = np.random.SeedSequence(torch.initial_seed() if self.seed is None else self.seed, spawn_key=key)
-        generator = torch.Generator(x.device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
-        noise = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
         # A callback cannot replace the batch, and adding in place would pile noise up in a data set that hands out
         # views. So the tensor points at other memory for one step.
         self._swapped.append((x, x.data))
-        x.data = noise.normal_(0.0, self.sigma, generator=generator).add_(x.data).to(x.dtype)
+        x.data = with_noise(x.data, self.sigma, self._generator(x.device, *key))
 
     def _restore(self, *_: Any, **__: Any) -> None:
         while self._swapped:

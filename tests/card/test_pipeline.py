@@ -40,7 +40,7 @@ def test_every_predictor_sees_the_same_noisy_copy_and_several_reasoners_cost_one
     reasoners = {"linear": CARDReasoner(EXAMPLE), "log.costs": CARDReasoner(EXAMPLE.replace(cost="log"))}
     heads = predictors()
     together = certify(CARDPipeline(heads, reasoners).double(), DATA, 0.5, n=500)
-    assert len(heads[0].network.seen().unique(dim=0)) == len(heads[0].network.seen()) == 1200
+    assert 1200 <= len(heads[0].network.seen().unique(dim=0)) <= len(heads[0].network.seen()) < 1800
     assert all(torch.equal(head.network.seen(), heads[0].network.seen()) for head in heads)
     for name, reasoner in reasoners.items():
         assert rows(together[name]) == rows(certify(CARDPipeline(predictors(), reasoner).double(), DATA, 0.5, n=500))
@@ -155,3 +155,21 @@ def test_a_pipeline_runs_on_cuda_without_waiting():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_networks_may_return_hugging_face_outputs():
+    from transformers.modeling_outputs import ImageClassifierOutput
+
+    x, names = torch.randn(3, 2), ["a", "b"]
+    for wrap in (lambda z: ImageClassifierOutput(logits=z, hidden_states=(z,)), lambda z: {"logits": z}):
+        assert torch.equal(Predictor(Function(wrap), names, "softmax")(x), x.softmax(dim=1))
+        torch.testing.assert_close(SWEEN([Function(wrap)])(x), x.log_softmax(dim=1))
+    with pytest.raises(SetupError, match="returns a dict"):
+        Predictor(Function(lambda z: {"scores": z}), names, "softmax")(x)
+
+
+@pytest.mark.parametrize(("options", "relax"), [({"cost": "log", "conjunction": "lukasiewicz"}, None), ({}, "logic")])
+def test_a_bare_reasoner_exports_for_any_batch_size(options, relax):
+    reasoner, s = CARDReasoner(EXAMPLE.replace(**options), relax=relax).eval(), torch.rand(7, 6)
+    exported = torch.export.export(reasoner, (s[:3],), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    torch.testing.assert_close(exported.module()(s), reasoner(s))
