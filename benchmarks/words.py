@@ -12,6 +12,7 @@ import pandas as pd
 import typer
 
 from benchmarks.data import DATA
+from benchmarks.word_methods import METHODS, Comparison
 from lightning_dfdl._files import write_text
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.smoothing import Certificates, certify, summarize
@@ -19,16 +20,17 @@ from lightning_dfdl.smoothing.journal import path_for
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.words.contest import by_level
 from lightning_dfdl.tasks.words.data import Sizes, WordData, load
-from lightning_dfdl.tasks.words.methods import MAIN, METHODS
-from lightning_dfdl.tasks.words.training import Workshop
+from lightning_dfdl.tasks.words.methods import MAIN
 
 HEADLINE = ("all weights 1", "pseudo-trained", "log costs pseudo-trained", "log costs fitted on noisy outputs")
 RESAMPLES = 2000
 
 
-def workshop(words: WordData, sigma: float, seed: int) -> Workshop:
+def workshop(words: WordData, sigma: float, seed: int) -> Comparison:
     """Return the training set-up of every word benchmark."""
-    return Workshop(words, sigma, seed=seed, options={**recipe.trainer_options("cpu", 1), "enable_progress_bar": False})
+    return Comparison(
+        words, sigma, seed=seed, options={**recipe.trainer_options("cpu", 1), "enable_progress_bar": False}
+    )
 
 
 def certified(data: Path, sigma: float, seed: int, headline: bool, folder: Path) -> dict[str, Certificates]:

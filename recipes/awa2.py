@@ -33,11 +33,11 @@ def main(
     quick: recipe.Quick = False,
 ) -> None:
     """Train under noise, fit the clause weights, and certify."""
-    import lightning as L
     import torch
     from torch.utils.data import DataLoader
 
     from lightning_dfdl import card, smoothing
+    from lightning_dfdl._launching import cluster_trainer
     from lightning_dfdl.tasks import certified_runs as runs
     from lightning_dfdl.tasks.animals import images
     from lightning_dfdl.tasks.animals.knowledge import FULL, PARENTS, Knowledge
@@ -69,7 +69,7 @@ def main(
     pipeline = card.CARDPipeline(predictors, baselines | reasoners)
 
     # 3. The weights, from simulated animals whose confidences imitate the predictors on noisy validation images.
-    trainer = L.Trainer(**options)
+    trainer = cluster_trainer(**options)
     loader = DataLoader(val.labelled(torch.arange(len(knowledge.animals))), batch_size, num_workers=workers)
     pipeline.to(trainer.strategy.root_device)
     s, animals = pipeline.noisy_confidences(loader, sigma, pipeline.predicates, seed=seed).tensors
@@ -80,7 +80,8 @@ def main(
         pseudo_data = card.PseudoDataModule(
             clauses, fitted, truth=(truth, knowledge.parents), rows_per_class=rows_per_class, seed=seed
         )
-        runs.fit(reasoners[name], pseudo_data, max_epochs=10, **options)
+        weights = kept / f"{name}-{'separate' if separate else 'shared'}-{rows_per_class}.pt"
+        runs.fit(reasoners[name], pseudo_data, weights, max_epochs=10, **options)
 
     # 4. The certificates.
     settings |= {"separate": separate, "n": n, "radii": asked, "quick": quick}

@@ -11,6 +11,7 @@ import pandas as pd
 import typer
 
 from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, search
+from lightning_dfdl._launching import cluster_trainer
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.racing.controller import Excursions, disturbed_runs
@@ -75,7 +76,9 @@ def train(agent: DQN, guidance: Guidance | None, excursions: Excursions, curve: 
                 forward=action_logits,
             )
         )
-    L.Trainer(max_epochs=-1, callbacks=callbacks, enable_progress_bar=False, **options).fit(agent, datamodule=data)
+    cluster_trainer(max_epochs=-1, callbacks=callbacks, enable_progress_bar=False, **options).fit(
+        agent, datamodule=data
+    )
 
 
 def searched(

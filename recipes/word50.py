@@ -31,9 +31,8 @@ def main(
     quick: recipe.Quick = False,
 ) -> None:
     """Train under noise, fit the clause weights, and certify."""
-    import lightning as L
-
     from lightning_dfdl import card, smoothing
+    from lightning_dfdl._launching import cluster_trainer
     from lightning_dfdl.tasks import certified_runs as runs
     from lightning_dfdl.tasks.words import contest, stand_in, training
     from lightning_dfdl.tasks.words import data as sources
@@ -48,8 +47,8 @@ def main(
         sigma = 0.25 if words.test.images.shape[-1] == 28 else 1.0
     asked = runs.checked_radii(radii, sigma, n)
 
-    # 1. The predictors, under the noise that certification will add.
-    workshop = training.Workshop(words, sigma, width, epochs, seed=seed, options=options)
+    # 1. The predictors, under the noise that certification will add. A second run loads them from --out.
+    workshop = training.Workshop(words, sigma, width, epochs, seed=seed, options=options, out=out)
     members = [workshop.word_network(member) for member in range(max(sween, 1))]
     predictors = workshop.predictors(members[0], workshop.letter_network())
     ensembles = {f"SWEEN of {sween}": workshop.ensemble(members)} if sween else {}
@@ -68,13 +67,13 @@ def main(
     confidences = card.ConfidenceModel.fit(clauses.predicates, s, words.truth[labels], groups=pipeline.groups)
     for name in ("pseudo-trained", "log costs pseudo-trained"):
         pseudo_data = card.PseudoDataModule(clauses, confidences, rows_per_class=rows_per_class, seed=seed)
-        runs.fit(reasoners[name], pseudo_data, max_epochs=10, **options)
+        runs.fit(reasoners[name], pseudo_data, workshop.kept(name), max_epochs=10, **options)
 
     # 4. The certificates: every method, and each letter of its word, on the same noisy copies.
     settings = {"data": words.name, "sigma": sigma, "n": n, "radii": asked, "epochs": epochs, "width": width}
     settings |= {"sween": sween, "seed": seed, "quick": quick}
     model = contest.Contest([pipeline], ensembles, words.spelling, by_letter=[MAIN, *ensembles, *reasoners])
-    rows, trainer = runs.rows_path(out, model, settings), L.Trainer(**options)
+    rows, trainer = runs.rows_path(out, model, settings), cluster_trainer(**options)
     results = smoothing.certify(
         model, model.examples(words.test), sigma, n, radii=asked, seed=seed, out=rows, trainer=trainer
     )

@@ -45,8 +45,9 @@ def quiet_lightning() -> None:
 
 def trainer_options(accelerator: str, devices: int, *, spare_parameters: bool = False) -> dict[str, Any]:
     """Return the arguments of a Trainer that leaves no files behind, after checking that the hardware exists."""
-    import lightning as L
     from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+    from lightning_dfdl._launching import cluster_trainer
 
     options = {
         "accelerator": accelerator,
@@ -56,7 +57,7 @@ def trainer_options(accelerator: str, devices: int, *, spare_parameters: bool = 
         "enable_model_summary": False,
     }
     try:
-        L.Trainer(**options)  # type: ignore[arg-type]
+        cluster_trainer(**options)
     except (MisconfigurationException, ValueError) as error:
         raise SetupError(
             f"Cannot use --accelerator {accelerator} --devices {devices}: {error} Try --accelerator cpu --devices 1."

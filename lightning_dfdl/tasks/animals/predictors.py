@@ -109,8 +109,6 @@ class Zoo:
         )
         learner = _Learner(network, rate)
         fit(learner, loader, max_epochs=self.epochs, callbacks=[GaussianNoiseCallback(self.sigma)], **self.options)
-        # BatchNorm's statistics differ between ranks. All take rank 0's, which are the ones that are kept.
-        network.load_state_dict(learner.trainer.strategy.broadcast(network.state_dict()))
         if learner.trainer.is_global_zero:
             with replacing(path) as scratch:
                 torch.save(network.state_dict(), scratch)

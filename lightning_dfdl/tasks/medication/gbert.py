@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_dfdl._launching import cluster_trainer
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.tasks.medication import codes
 from lightning_dfdl.tasks.medication.ontology import ABSENT, HEADS, Ontology, OntologyEmbedding
@@ -107,7 +108,7 @@ def pretrain(
     """Pre-train an encoder in place, on training visits only."""
     module = Pretraining(encoder, lr)
     data = loader(visits, batch_size, module.collate, shuffle=True)
-    L.Trainer(max_steps=steps, max_epochs=-1, enable_progress_bar=False, **options).fit(module, data)
+    cluster_trainer(max_steps=steps, max_epochs=-1, enable_progress_bar=False, **options).fit(module, data)
 
 
 def _head(inputs: int, outputs: int, dropout: float) -> nn.Sequential:

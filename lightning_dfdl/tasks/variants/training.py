@@ -9,6 +9,7 @@ from typing import Any, Literal
 import lightning as L
 import numpy as np
 
+from lightning_dfdl._launching import cluster_trainer
 from lightning_dfdl.auditing import audit
 from lightning_dfdl.tasks.variants.distillation import Student
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
@@ -69,7 +70,7 @@ def fit(problem: Problem, variant: Variant, seed: int, **options: Any) -> Learne
         data = RuleAugmentDataModule(model, problem.rules, seed=seed)
         on: Literal["head", "both"] = "head" if name == "ra-wcr" else "both"
         callbacks = [DomainFaithfulCallback(problem.rules, variant.weight, variant.beta, on=on)]
-    trainer = L.Trainer(callbacks=[*callbacks], **_schedule(problem) | options)
+    trainer = cluster_trainer(callbacks=[*callbacks], **_schedule(problem) | options)
     trainer.fit(model, datamodule=data)
     return model.to(trainer.strategy.root_device)
 

@@ -64,7 +64,7 @@ def test_the_whole_recipe_runs_on_the_official_layout_and_a_second_run_trains_no
     (rows,) = Path("out").glob("*/rows.main+hierP.tsv")
     kept = rows.read_text()
     assert kept.count("\n") == 52
-    monkeypatch.delattr(predictors, "fit")
+    monkeypatch.delattr("lightning.Trainer.fit")
     assert run_recipe("awa2", "--quick", "--data", ".", "--n", "10")[0] == metrics
     assert [path.read_text() for path in Path("out").glob("*/rows.main+hierP.tsv")] == [kept]
 

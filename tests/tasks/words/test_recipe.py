@@ -3,15 +3,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.word_methods import METHODS, Comparison
 from lightning_dfdl.card import CARDPipeline, ClauseSet
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import Certificates
 from lightning_dfdl.tasks.recipe import trainer_options
 from lightning_dfdl.tasks.words.data import Sizes, load
-from lightning_dfdl.tasks.words.methods import MAIN, METHODS
+from lightning_dfdl.tasks.words.methods import MAIN
 from lightning_dfdl.tasks.words.training import Workshop
 from tests.tasks.recipes import run_recipe
 from tests.tasks.words.test_data import write_letters
+from tests.test_launching import enter_slurm
 
 
 def test_without_data_the_recipe_certifies_a_stand_in():
@@ -27,13 +29,22 @@ def test_without_data_the_recipe_certifies_a_stand_in():
     assert Certificates.read(rows).certified_accuracy(0) == accuracy["word", "pseudo-trained"]
 
 
-def test_with_letters_radii_and_an_ensemble():
+def test_with_letters_radii_and_an_ensemble_and_a_second_run_trains_nothing(monkeypatch):
     write_letters()
-    metrics, _ = run_recipe("word50", "--quick", "--data", ".", "--width", "32", "--radii", "0,0.5", "--sween", "2")
+    enter_slurm(monkeypatch)
+    Path("hpc_ckpt_1.ckpt").write_text("another job's, which no Trainer may open")
+    command = ("word50", "--quick", "--data", ".", "--width", "32", "--radii", "0,0.5", "--sween", "2")
+    metrics, _ = run_recipe(*command)
     assert (metrics["settings"]["data"], metrics["settings"]["sigma"]) == ("handwritten words", 1)
     by_model = {row["model"]: row for row in metrics["results"] if row["level"] == "word"}
     assert by_model["SWEEN of 2"]["r = 0.5"] > 0.5
     assert "average radius" not in by_model[MAIN]
+    files = {path: path.read_bytes() for path in Path("out").glob("*/rows*.tsv")}
+    monkeypatch.delattr("lightning.Trainer.fit")
+    assert run_recipe(*command)[0] == metrics
+    assert {path: path.read_bytes() for path in Path("out").glob("*/rows*.tsv")} == files
+    with pytest.raises(AttributeError, match="fit"):
+        run_recipe(*command, "--sigma", "0.9")
 
 
 def test_an_unreachable_radius_is_refused_before_training(monkeypatch):
@@ -45,7 +56,7 @@ def test_an_unreachable_radius_is_refused_before_training(monkeypatch):
 def test_the_contest_gives_what_each_method_gives_alone():
     write_letters()
     words, options = load(Path(), Sizes(4, 2, 1), seed=0), trainer_options("cpu", 1) | {"enable_progress_bar": False}
-    workshop = Workshop(words, 1.0, 16, epochs=2, rows_per_class=5, reasoner_epochs=1, copies=1, options=options)
+    workshop = Comparison(words, 1.0, 16, epochs=2, rows_per_class=5, reasoner_epochs=1, copies=1, options=options)
     contest = workshop.contest(METHODS, ensembles=[2], by_letter=["attr1"])
     x = words.test.images + torch.randn(words.test.images.shape)
     outputs = contest(x)
