@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test check wheel
+.PHONY: setup demo test check gpu-check wheel
 
 setup: .venv/.dev
 
@@ -24,6 +24,13 @@ check: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, so it runs offline: in .venv if there is one, and otherwise with $(PYTHON).
+gpu-check: RUN := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs CUDA, and torch finds no device.')"
+	$(RUN) -m pytest -q -m gpu --junitxml runs/gpu-check/tests.xml
+	$(RUN) -m benchmarks.gpu_check --out runs/gpu-check/figures.json
 
 wheel:
 	PYTHON=$(PYTHON) .ci/check-install wheel
