@@ -1,16 +1,27 @@
 """Reading users' files in any common encoding, replacing them atomically, and refusing those from the future."""
 
-import codecs
 import gzip
+import math
 import os
+import re
+import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from lightning_dfdl.errors import DataError
+from charset_normalizer import from_bytes
+
+from lightning_dfdl.errors import DataError, DFDLWarning
 
 StrPath = str | os.PathLike[str]
+# Left free, a detector misreads short sheets. A zero byte occurs in the wide forms of Unicode alone.
+_NARROW = ["utf_8", "utf_16", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_UTF_8_AS_WESTERN = re.compile("[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac")
+_NAME_IT = (
+    "Save it as UTF-8. For rules and their data, encoding= or --encoding can name another, such as cp1251 or gbk."
+)
 
 
 def read_bytes(path: StrPath, limit_mb: int | None = None) -> bytes:
@@ -28,24 +39,43 @@ def read_bytes(path: StrPath, limit_mb: int | None = None) -> bytes:
     return data
 
 
-def _encodings(data: bytes) -> list[str]:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ["utf-32"]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    if b"\0" in data[:2]:
-        return ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    return ["utf-8-sig"] if data.startswith(codecs.BOM_UTF8) else ["utf-8", "cp1252"]
-
-
-def read_text(path: StrPath, limit_mb: int | None = None) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, or else Windows' Western encoding."""
+def read_text(path: StrPath, limit_mb: int | None = None, encoding: str | None = None) -> str:
+    """Decode a file. Unless ``encoding`` is given, it is Unicode, or else Windows-1252 with a warning."""
     data = read_bytes(path, limit_mb)
-    for encoding in _encodings(data):
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text
-    raise DataError(f"{path} is not a text file. Save it as UTF-8 text.")
+    if encoding is not None:
+        try:
+            return data.decode(encoding).removeprefix("\ufeff")
+        except (LookupError, ValueError) as error:
+            raise DataError(f"{path} cannot be read as {encoding!r}: {error}. {_NAME_IT}") from None
+    allowed = _WIDE if b"\0" in data else _NARROW
+    matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
+    if best is None or "\0" in (text := str(best)):
+        raise DataError(f"{path} is not a text file in Unicode or Windows-1252. {_NAME_IT}")
+    if best.encoding == "cp1252":
+        _tell_of_western(path, text)
+    return text.removeprefix("\ufeff")
+
+
+def is_utf_8(path: StrPath) -> bool:
+    """Return whether a file is valid UTF-8."""
+    data = read_bytes(path)
+    return len(data.decode(errors="ignore").encode()) == len(data)
+
+
+def _tell_of_western(path: StrPath, text: str) -> None:
+    """Any bytes pass for Windows-1252, so a person must see what was made of them."""
+    garbled = _UTF_8_AS_WESTERN.search(text)
+    found = garbled or re.search(r"[^\0-\x7f]", text)
+    assert found is not None
+    before = re.split(r"\W", text[max(0, found.start() - 20) : found.start()])[-1]
+    word = before + re.split(r"[\s,;\"]", text[found.start() : found.start() + 20])[0]
+    if garbled:
+        raise DataError(f"{path} is partly UTF-8 and partly not, so a word would read as {word!r}. {_NAME_IT}")
+    message = (
+        f"{path} is not Unicode, and was read as Windows-1252, in which it holds {word!r}. Is that wrong? {_NAME_IT}"
+    )
+    warnings.warn(message, DFDLWarning, stacklevel=3)
 
 
 @contextmanager

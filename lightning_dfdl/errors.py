@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 
@@ -47,6 +47,18 @@ def suggest(name: object, known: Iterable[object]) -> str:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     shown = ", ".join(map(repr, names[:12])) or "none"
     return f"Choose from: {shown}{', ...' if len(names) > 12 else '.'}"
+
+
+def suggester(known: Iterable[object], searches: int = 50) -> Callable[[str], str]:
+    """Return ``suggest`` for a file that may be wrong in every row: it searches for the first few names alone."""
+    names, said = list(known), dict[str, str]()
+
+    def nearest(name: str) -> str:
+        if name not in said and len(said) < searches:
+            said[name] = suggest(name, names)
+        return said.get(name, "Check its spelling.")
+
+    return nearest
 
 
 def require(module: str, extra: str) -> ModuleType:

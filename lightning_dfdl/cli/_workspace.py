@@ -1,14 +1,13 @@
 """A rule file and a data table, opened together: each helps to read the other."""
 
-import copy
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_dfdl.auditing._table import DataTable
-from lightning_dfdl.cli._options import note
+from lightning_dfdl._files import is_utf_8
+from lightning_dfdl.cli._data import DataTable
+from lightning_dfdl.cli._options import note, warnings_as_notes
 from lightning_dfdl.errors import RuleError, SetupError
 from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules._file.reading import read_rules
@@ -38,6 +37,15 @@ def _named(rules: Sequence[Rule]) -> Iterator[str]:
     return (name for rule in rules for part in parts(rule) for name in getattr(part, "concepts", ()))
 
 
+def _encodings(encoding: str | None, file: Path, data: Path | None) -> tuple[str | None, str | None]:
+    """One option serves two files, so it leaves alone the one that is UTF-8 where the other is not."""
+    if encoding is None or data is None:
+        return encoding, encoding
+    first, second = is_utf_8(file), is_utf_8(data)
+    return None if first and not second else encoding, None if second and not first else encoding
+
+
+@warnings_as_notes()
 def open_workspace(
     file: Path,
     labels: str | None,
@@ -45,43 +53,32 @@ def open_workspace(
     data: Path | None,
     *,
     columns: dict[str, Any],
+    encoding: str | None = None,
     **space: Any,
 ) -> tuple[RuleSet, DataTable | None]:
     """Read the rules and the table. Without ``--labels``, those that the table and the rules name are the labels."""
     names = None if labels is None else words.items(labels)
     groups = _concepts(concepts or (), names)
-    found = read_rules(file, names, groups, multilabel=space["multilabel"])
+    of_rules, of_data = _encodings(encoding, file, data)
+    found = read_rules(file, names, groups, multilabel=space["multilabel"], encoding=of_rules)
     doubts = found.checked()
-    table = None if data is None else DataTable(data, found.rules, **columns)
+    table = None if data is None else DataTable(data, found.rules, encoding=of_data, **columns)
     if names is None:
         names = _inferred(found.rules, table, space["multilabel"])
-        found = read_rules(file, names, {}, multilabel=space["multilabel"])
+        found = read_rules(file, names, {}, multilabel=space["multilabel"], encoding=of_rules)
         found.checked()
     for doubt in doubts:
         note(f"Warning: {file}, {doubt}")
     rules = RuleSet(found.rules, names, groups, **space)
-    if table is not None and table.input_name is not None:
-        pointed = RuleSet([_pointed(rule, table.input_name) for rule in rules], names, groups, **space)
-        vars(pointed)["fingerprint"] = rules.fingerprint  # they are still the file's rules
-        rules = pointed
+    fitted = found.rules if table is None else [table.fitted(rule) for rule in rules]
+    if fitted != found.rules:
+        fingerprint, rules = rules.fingerprint, RuleSet(fitted, names, groups, **space)
+        vars(rules)["fingerprint"] = fingerprint  # they are still the file's rules
     return rules, table
 
 
-def _pointed(rule: Rule, column: str) -> Rule:
-    """Return the rule with ``column`` wherever it has no field."""
-
-    def point(piece: Any) -> Any:
-        if piece is None or piece.field is not None:
-            return piece
-        twin = copy.copy(piece)
-        vars(twin)["field"] = column
-        return twin
-
-    return dataclasses.replace(rule, when=point(rule.when), counterfactual=point(rule.counterfactual))
-
-
 def _inferred(rules: Sequence[Rule], table: DataTable | None, multilabel: bool) -> list[str]:
-    columns = [] if table is None else table.label_names(multilabel)
+    columns = [] if table is None else table.label_names(multilabel, set(_named(rules)))
     seen = sorted(set().union(*columns))
     by_folded = {name.casefold(): name for name in [*_named(rules), *seen][::-1]}
     absent = sorted(
@@ -97,6 +94,9 @@ def _inferred(rules: Sequence[Rule], table: DataTable | None, multilabel: bool) 
         note(f"Warning: the rules name {absent[:10]}, which the table never holds. Pass --labels to check for typos.")
     elif not seen:
         note("The names in `then` were not checked. Pass --labels to check them against the model's.")
+    known = {name.casefold() for name in [*_named(rules), *(columns[0] if len(columns) > 1 else ())]}
+    if table is not None and table.has_predictions and (new := sorted(n for n in seen if n.casefold() not in known)):
+        note(f"The predictions {new[:10]} were taken for labels. Pass --labels, so that junk cannot pass for one.")
     names = sorted(by_folded.values())
     forbids = any(isinstance(part, Never) for rule in rules for part in parts(rule))
     return [*names, OTHER] if not multilabel and (len(names) < 2 or (forbids and not seen)) else names or [OTHER]

@@ -40,6 +40,7 @@ def audit(
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
+    encoding: options.Encoding = None,
     by: Annotated[str | None, typer.Option(help="A column or field whose values are subgroups.")] = None,
     confidence: Annotated[float, typer.Option(help="The level of each rule's two-sided bounds.")] = 0.95,
     min_adherence: Annotated[
@@ -77,7 +78,7 @@ def audit(
         "threshold": threshold,
         "outputs": "probabilities" if probabilities else "logits",
     }
-    rules, table = open_workspace(file, labels, concept, data, columns=columns, **space)
+    rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
     shared: dict[str, Any] = {"confidence": confidence, "examples": examples}
     if table is None:
         given = load_factory(str(loader))

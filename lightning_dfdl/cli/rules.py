@@ -56,6 +56,7 @@ def check(
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """List every problem of a rule file by cell. With --data, show each rule's coverage, conflicts and agreement."""
     import pandas as pd
@@ -68,7 +69,9 @@ def check(
     from lightning_dfdl.rules.rule import parts
 
     columns = {"text": text, "label": label, "lists": lists or ()}
-    rules, table = open_workspace(file, labels, concept, data, columns=columns, multilabel=multilabel)
+    rules, table = open_workspace(
+        file, labels, concept, data, columns=columns, encoding=encoding, multilabel=multilabel
+    )
     if table is None:
         understood = pd.DataFrame(
             {
@@ -100,7 +103,7 @@ def _shown(record: Any, other: Any) -> str:
 @app.command()
 def preview(
     file: options.RuleFile,
-    data: Annotated[Path, typer.Option(help="A table of rows: CSV, TSV or XLSX.")],
+    data: Annotated[Path, typer.Option(help="A table of rows: CSV, TSV, XLSX or Parquet.")],
     count: Annotated[int, typer.Option(help="Examples per rule.", min=1)] = 3,
     labels: options.Labels = None,
     concept: options.Concepts = None,
@@ -108,6 +111,7 @@ def preview(
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
+    encoding: options.Encoding = None,
     seed: options.Seed = 0,
 ) -> None:
     """Show counterfactuals beside the rows that they were made from."""
@@ -119,7 +123,9 @@ def preview(
     from lightning_dfdl.rules.rule import parts
 
     columns = {"text": text, "label": label, "lists": lists or ()}
-    rules, table = open_workspace(file, labels, concept, data, columns=columns, multilabel=multilabel)
+    rules, table = open_workspace(
+        file, labels, concept, data, columns=columns, encoding=encoding, multilabel=multilabel
+    )
     assert table is not None
     shown = []
     for rule, pairs, reason in sample_counterfactuals(rules, table.records, table.numbers, count, seed):

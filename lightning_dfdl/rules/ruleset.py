@@ -68,10 +68,11 @@ class RuleSet:
         multilabel: bool = False,
         threshold: float = 0.5,
         outputs: Literal["logits", "probabilities"] = "logits",
+        encoding: str | None = None,
     ) -> "RuleSet":
         """Read a CSV, TSV, XLSX, YAML or JSON rule file. It runs no code, and its error lists every problem by cell."""
         labels = _label_names(labels)
-        found = read_rules(path, labels, concepts or {}, multilabel=multilabel)
+        found = read_rules(path, labels, concepts or {}, multilabel=multilabel, encoding=encoding)
         for doubt in found.checked():
             warnings.warn(f"{path}, {doubt}", DFDLWarning, stacklevel=2)
         return cls(found.rules, labels, concepts, multilabel=multilabel, threshold=threshold, outputs=outputs)

@@ -108,6 +108,7 @@ AS_PEOPLE_SAVE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("name", AS_PEOPLE_SAVE)
 def test_files_as_people_save_them(name):
     rules = RuleSet.from_file(AS_PEOPLE_SAVE[name](), labels=LABELS)
@@ -261,6 +262,9 @@ def test_codes_that_a_workbook_changed_are_reported_by_cell():
         ("", "is empty"),
         ("match,value,then\nin,a,never insulin and metformin", "can be read in two ways"),
         ("match;value;then\nin;0,5;none", "Write 0.5, or 0, 5"),
+        ('match,value,then\nin,"1,000, 2,000",none', "1,000 could be one number or a list"),
+        ('match,value,then,counterfactual\nin,a,none,"set: 52,500"', "Write 52500, or 52, 500"),
+        ('match,value,then\nbetween,"1,500",none', "one number or a range"),
         ("match,value,then\n", "holds no rules"),
         ("match,valeu,then\nin,a,none", "no column 'value'. Did you mean 'valeu'"),
         ("match,value,then,then\nin,a,none,none", "two columns named 'then'"),
@@ -293,6 +297,20 @@ def test_ranges(cell, ends):
     assert RuleSet.from_file(saved([["match", "value", "then"], ["between", cell, "none"]]), LABELS)[0].when == Between(
         *ends
     )
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("免费\uff0c礼品\u3001奖", ("免费", "礼品", "奖")),
+        ("جائزة\u060c هدية", ("جائزة", "هدية")),
+        ("\u201cfree, now\u201d, gift", ("free, now", "gift")),
+        ('"$1,000", 250,401,V45', ("$1,000", "250", "401", "V45")),
+    ],
+)
+def test_lists_in_any_script(cell, words):
+    path = saved([["match", "value", "then"], ["contains", cell, "none"]])
+    assert RuleSet.from_file(path, LABELS)[0].when.words == words
 
 
 def test_a_misspelt_column_is_kept_and_questioned():

@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from lightning_dfdl._sheets.numbers import parse_number
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules._file.when import field_text, listed_values, parse_field
 from lightning_dfdl.rules.generators import InsertWord, Perturb, SetField, SwapWithin
+from lightning_dfdl.tables.numbers import parse_number
 
 VERBS = ("resample", "insert", "set", "swap", "perturb")
 

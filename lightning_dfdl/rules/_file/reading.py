@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from lightning_dfdl._files import StrPath
-from lightning_dfdl._sheets.numbers import parse_number
-from lightning_dfdl._sheets.sheet import Problem, Sheet, key, listing, typed_cell_problem
 from lightning_dfdl.errors import DataError, DFDLError, RuleError, suggest
 from lightning_dfdl.rules._file.counterfactual import parse_generator
 from lightning_dfdl.rules._file.table import COLUMNS, MAX_RULES, read_table
@@ -18,6 +16,8 @@ from lightning_dfdl.rules._file.when import parse_field, parse_kind, parse_match
 from lightning_dfdl.rules._outputs import OutputSpace
 from lightning_dfdl.rules.consequences import SUM_TOLERANCE, AnyOf, Part, parts_of
 from lightning_dfdl.rules.rule import Rule
+from lightning_dfdl.tables.numbers import parse_number
+from lightning_dfdl.tables.sheet import Problem, Sheet, key, listing, typed_cell_problem
 
 T = TypeVar("T")
 _SHARED = ("field", "match", "value", "counterfactual", "applies_to")  # stated once for all the rows of a rule
@@ -48,13 +48,18 @@ class _Group:
 
 
 def read_rules(
-    path: StrPath, labels: Sequence[str] | None, concepts: Mapping[str, Any], *, multilabel: bool
+    path: StrPath,
+    labels: Sequence[str] | None,
+    concepts: Mapping[str, Any],
+    *,
+    multilabel: bool,
+    encoding: str | None = None,
 ) -> RuleFile:
     """Read a file. Without ``labels``, the names in ``then`` go unchecked."""
     space = None
     if labels is not None:
         space = OutputSpace(labels, concepts, labels, multilabel=multilabel, threshold=0.5, outputs="logits")
-    reader = _Reader(read_table(path), space)
+    reader = _Reader(read_table(path, encoding), space)
     rules = [rule for group in reader.groups() if (rule := reader.rule(group)) is not None]
     return RuleFile(path, rules, list(dict.fromkeys(reader.sheet.problems)))
 

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning_dfdl._files import StrPath, check_version
-from lightning_dfdl._sheets import read_sheet
-from lightning_dfdl._sheets.delimited import unguarded
-from lightning_dfdl._sheets.documents import read_document
-from lightning_dfdl._sheets.sheet import Limits, Sheet, composed, key
 from lightning_dfdl.errors import DataError, suggest
 from lightning_dfdl.rules._file import words
+from lightning_dfdl.tables import read_sheet
+from lightning_dfdl.tables.delimited import unguarded
+from lightning_dfdl.tables.documents import read_document
+from lightning_dfdl.tables.sheet import Limits, Sheet, composed, key
 
 VERSION = 1
 MAX_RULES = 100_000
@@ -20,14 +20,14 @@ DOCUMENTS = (".yaml", ".yml", ".json")
 SUFFIXES = (".csv", ".tsv", ".xlsx", *DOCUMENTS)
 
 
-def read_table(path: StrPath) -> Sheet:
+def read_table(path: StrPath, encoding: str | None = None) -> Sheet:
     """Return the file's rows."""
     suffix = Path(path).suffix.lower()
     if suffix in DOCUMENTS:
-        return _from_entries(path, _entries(path))
+        return _from_entries(path, _entries(path, encoding))
     if suffix not in (*SUFFIXES, ".txt", ".xlsm"):
         raise DataError(f"{path} is not a rule file. Save it as one of: {', '.join(SUFFIXES)}.")
-    sheet = read_sheet(path, REQUIRED, LIMITS)
+    sheet = read_sheet(path, REQUIRED, LIMITS, encoding=encoding)
     if suffix not in (".xlsx", ".xlsm"):
         sheet.columns = list(map(unguarded, sheet.columns))
         sheet.rows = [list(map(unguarded, row)) for row in sheet.rows]
@@ -35,8 +35,8 @@ def read_table(path: StrPath) -> Sheet:
     return sheet
 
 
-def _entries(path: StrPath) -> list[Any]:
-    document = read_document(path, LIMITS.megabytes, LIMITS.rows or 0)
+def _entries(path: StrPath, encoding: str | None) -> list[Any]:
+    document = read_document(path, LIMITS.megabytes, LIMITS.rows or 0, encoding)
     if isinstance(document, dict):
         document = {key(name): value for name, value in document.items()}
         version = document.get("version", str(VERSION))

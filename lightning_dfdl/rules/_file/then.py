@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import pairwise
 
-from lightning_dfdl._sheets.sheet import composed
-from lightning_dfdl.errors import RuleError, suggest
+from lightning_dfdl.errors import RuleError, suggester
 from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules.consequences import AnyOf, Never, Unchanged
+from lightning_dfdl.tables.sheet import composed
 
 Hard = AnyOf | Never | Unchanged
 _KEYWORDS = r"\b(or|and|never|unchanged)\b"
@@ -22,7 +21,7 @@ class ThenReader:
         self._folded: dict[str, list[str]] = {}
         for name in self._known or ():
             self._folded.setdefault(composed(name).casefold(), []).append(name)
-        self._suggest = lru_cache(None)(lambda name: suggest(name, self._known or ()))
+        self._suggest = suggester(self._known or ())
 
     def _lookup(self, text: str) -> str | None:
         alike = self._folded.get(text.casefold(), [])

@@ -4,11 +4,11 @@ import math
 import re
 from typing import Any
 
-from lightning_dfdl._sheets.numbers import parse_number, with_point
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules._records import Field
 from lightning_dfdl.rules.matchers import Between, Contains, Equals, Matcher, OneOf, Prefix, Regex
+from lightning_dfdl.tables.numbers import parse_number, with_point
 
 KINDS = ("contains", "regex", "equals", "prefix", "in", "between")
 _RANGE_MARKS = (r"\.{2,}|…", r"\bto\b|\band\b", r"[;\u2013\u2014]", r"(?<=[\d%])\s*-", r",\s")
@@ -41,6 +41,8 @@ def parse_matcher(kind: str, value: str, field: Field, *, decimal_comma: bool) -
         return Equals(words.unquoted(with_point(value.strip(), decimal_comma=decimal_comma)), field)
     if kind == "between":
         return _range(value.strip(), field, decimal_comma)
+    if kind == "prefix" and not decimal_comma:  # 250,401 is two codes here, and never an amount
+        return Prefix(words.items(value), field)
     listing: Any = {"contains": Contains, "prefix": Prefix, "in": OneOf}[kind]
     matcher: Matcher = listing(words.values(value, decimal_comma=decimal_comma), field)
     return matcher
@@ -60,6 +62,10 @@ def _range(text: str, field: Field, decimal_comma: bool) -> Between:
     for mark in _RANGE_MARKS if decimal_comma else (*_RANGE_MARKS, ","):
         ends = re.split(mark, inner, flags=re.IGNORECASE)
         if len(ends) == 2 and any(map(str.strip, ends)):
+            if mark == "," and inner == text and words.GROUPED.fullmatch(text):
+                raise RuleError(
+                    f"{text} could be one number or a range. Write it as {ends[0]} to {ends[1]}, or with <."
+                )
             return Between(number(ends[0], -math.inf), number(ends[1], math.inf), field, not text.endswith(")"))
     raise RuleError(f"{text!r} is not a range. Write it as 18 to 65, or >= 65, or < 18.")
 

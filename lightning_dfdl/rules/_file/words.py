@@ -3,17 +3,19 @@
 import re
 from collections.abc import Iterable
 
-from lightning_dfdl._sheets.numbers import with_point
 from lightning_dfdl.errors import RuleError
+from lightning_dfdl.tables.numbers import with_point
 
-_QUOTED = r'"(?:[^"]|"")*"'
-LIST = r"[,;|\n\r]"
+QUOTED = r'"(?:[^"]|"")*"|[\u201c\u201e][^\u201c\u201d]*[\u201c\u201d]'  # a word processor curls them
+COMMAS = "\uff0c\u3001\uff64\u060c\uff1b\u061b"  # those of Chinese, Japanese and Arabic, and their semicolons
+LIST = rf"[,;|\n\r{COMMAS}]"
+GROUPED = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?!,?\d)")
 
 
 def split(text: str, separator: str) -> list[str]:
     """Split at a pattern, but not inside quotes that open an item. The pieces keep their quotes."""
     pieces, start = [], 0
-    for found in re.finditer(rf"(?<![^\s,;|/:=]){_QUOTED}|({separator})", text, re.IGNORECASE):
+    for found in re.finditer(rf"(?<![^\s,;|/:={COMMAS}])(?:{QUOTED})|({separator})", text, re.IGNORECASE):
         if found.group(1) is not None:
             pieces.append(text[start : found.start()])
             start = found.end()
@@ -22,7 +24,7 @@ def split(text: str, separator: str) -> list[str]:
 
 def unquoted(item: str) -> str:
     """Return an item without the quotes around it."""
-    return item[1:-1].replace('""', '"') if re.fullmatch(_QUOTED, item) else item
+    return item[1:-1].replace('""', '"') if re.fullmatch(QUOTED, item) else item
 
 
 def items(text: str) -> list[str]:
@@ -31,17 +33,30 @@ def items(text: str) -> list[str]:
 
 
 def values(text: str, *, decimal_comma: bool) -> list[str]:
-    """Like ``items``, but refuses ``2,5`` where that could be one number or two."""
+    """Like ``items``, but refuses ``2,5`` and ``50,000`` where that could be one number or two."""
     for piece in split(text, r"[;|\n\r]|,\s"):
         if (number := with_point(piece, decimal_comma=decimal_comma)) != piece:
             raise RuleError(f"{piece} could be one number or two. Write {number}, or {piece.replace(',', ', ')}.")
+        bare = re.sub(QUOTED, "", piece)
+        if found := re.search(r"\d+(?:,000)+(?!\d)", bare) or (
+            "," not in GROUPED.sub("", bare) and GROUPED.search(bare)
+        ):
+            raise RuleError(
+                f"{found[0]} could be one number or a list. Write {found[0].replace(',', '')}, or "
+                f"{found[0].replace(',', ', ')}, or put double quotes around the item to keep it as it is."
+            )
     return items(text)
 
 
-def quoted(item: object, special: str = r"[,;|/:=\n\r]") -> str:
+def quoted(item: object, special: str = rf"[,;|/:=\n\r{COMMAS}]") -> str:
     """Put quotes around an item if it would not be read back whole."""
     text = str(item)
-    plain = text and text == text.strip() and '"' not in text and not re.search(special, text, re.IGNORECASE)
+    plain = (
+        text
+        and text == text.strip()
+        and not re.search('["\u201c\u201e]', text)
+        and not re.search(special, text, re.IGNORECASE)
+    )
     return text if plain else '"' + text.replace('"', '""') + '"'
 
 

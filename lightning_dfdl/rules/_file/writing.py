@@ -4,9 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_dfdl._files import StrPath
-from lightning_dfdl._sheets.delimited import write_delimited
-from lightning_dfdl._sheets.documents import write_document
-from lightning_dfdl._sheets.sheet import key
 from lightning_dfdl.errors import DataError, RuleError
 from lightning_dfdl.rules._file.counterfactual import generator_text
 from lightning_dfdl.rules._file.table import COLUMNS, DOCUMENTS, SUFFIXES, VERSION
@@ -14,6 +11,9 @@ from lightning_dfdl.rules._file.then import label_text, then_text
 from lightning_dfdl.rules._file.when import KINDS, matcher_cells
 from lightning_dfdl.rules.consequences import AnyOf, Distribution
 from lightning_dfdl.rules.rule import Rule, default_reach, parts
+from lightning_dfdl.tables.delimited import write_delimited
+from lightning_dfdl.tables.documents import write_document
+from lightning_dfdl.tables.sheet import key
 
 
 def _outcomes(rule: Rule) -> dict[str, str]:
@@ -73,8 +73,8 @@ def write_rules(
         ]
         write_document(path, {"version": VERSION, "rules": entries})
     elif suffix == ".xlsx":
-        from lightning_dfdl._sheets.workbook import write_workbook  # openpyxl takes a while to load
+        from lightning_dfdl.tables.workbook import write_workbook  # openpyxl takes a while to load
 
-        write_workbook(path, {"rules": table, **(further_sheets or {})}, choices={"match": KINDS})
+        write_workbook(path, {"rules": table, **(further_sheets or {})}, {"match": KINDS}, VERSION)
     else:
         write_delimited(path, table, "\t" if suffix == ".tsv" else ",")

@@ -6,7 +6,19 @@ matches when any item does, and a missing value (``None`` or NaN) matches nothin
 
 from lightning_dfdl.rules._builtin import fields_of, listed
 from lightning_dfdl.rules._values import MISSING_NUMBERS
-from lightning_dfdl.rules.matchers.base import Always, And, Matcher, Not, Or, _And, _Not, _Or, anchors_of
+from lightning_dfdl.rules.matchers.base import (
+    Always,
+    And,
+    Matcher,
+    Not,
+    Or,
+    _And,
+    _Not,
+    _Or,
+    anchors_of,
+    leaves,
+    with_leaves,
+)
 from lightning_dfdl.rules.matchers.text import Contains, Prefix, Regex
 from lightning_dfdl.rules.matchers.values import Between, Compare, Equals, Missing, OneOf
 
@@ -30,5 +42,7 @@ __all__ = [
     "_Or",
     "anchors_of",
     "fields_of",
+    "leaves",
     "listed",
+    "with_leaves",
 ]

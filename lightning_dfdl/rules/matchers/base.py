@@ -1,7 +1,8 @@
 """The base class of matchers, and their combinations."""
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -203,3 +204,22 @@ class _Not(Matcher):
 
 # Stored digests hash the classes' own names.
 And, Or, Not = _And, _Or, _Not
+
+
+def leaves(when: Predicate) -> Iterator[Any]:
+    """Yield the matchers and functions that a condition combines."""
+    if isinstance(when, And | Or):
+        for part in when.parts:
+            yield from leaves(part)
+    else:
+        yield from leaves(when.part) if isinstance(when, Not) else (when,)
+
+
+def with_leaves(when: Predicate, change: Callable[[Any], Predicate]) -> Predicate:
+    """Return a condition with each of its leaves replaced, or the very same one if none changes."""
+    if isinstance(when, And | Or):
+        changed = tuple(with_leaves(part, change) for part in when.parts)
+        return when if all(map(operator.is_, changed, when.parts)) else type(when)(changed)
+    if isinstance(when, Not):
+        return when if (part := with_leaves(when.part, change)) is when.part else Not(part)
+    return change(when)

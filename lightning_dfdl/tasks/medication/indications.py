@@ -10,9 +10,9 @@ import numpy as np
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.rules import Between, Equals, InsertWord, Prefix, Rule, RuleSet, SwapWithin, Unchanged
+from lightning_dfdl.tables import Table
 from lightning_dfdl.tasks.medication import codes
 from lightning_dfdl.tasks.medication.visits import Omissions, Record, sex_of
-from lightning_dfdl.tasks.tables import Table
 
 THRESHOLD = 0.3
 _DIAGNOSIS, _DRUG, _WEIGHT = ("icd9", "icd9_3"), ("atc", "atc3"), ("p", "weight")

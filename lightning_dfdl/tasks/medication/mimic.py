@@ -1,15 +1,13 @@
 """MIMIC-III's own tables. The large ones are read in chunks."""
 
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
-from lightning_dfdl.errors import DataError, suggest
+from lightning_dfdl.errors import DataError
+from lightning_dfdl.tables.chunks import read_chunks
 from lightning_dfdl.tasks.medication.visits import Omissions, Visit, sex_of
 
 TABLES = ("ADMISSIONS", "PATIENTS", "DIAGNOSES_ICD", "PRESCRIPTIONS")
@@ -26,22 +24,13 @@ def _find(folder: Path, name: str) -> Path:
 
 
 def _rows(path: Path, columns: Sequence[str], date: str = "") -> Iterator[tuple[Any, ...]]:
-    text: dict[str, Any] = {"dtype": str, "keep_default_na": False, "encoding_errors": "replace", "index_col": False}
-    try:
-        spelt = {name.strip().lower(): name for name in pd.read_csv(path, nrows=0, **text).columns}
-        if missing := [name for name in columns if name not in spelt]:
-            raise DataError(f"{path} has no column {missing[0]!r}. {suggest(missing[0], spelt)}")
-        wanted = [spelt[name] for name in columns]
-        with pd.read_csv(path, usecols=wanted, chunksize=CHUNK_ROWS, **text) as chunks:
-            for chunk in chunks:
-                if date and len(odd := chunk[spelt[date]][~chunk[spelt[date]].str.fullmatch(_DATE)]):
-                    raise DataError(
-                        f"{path}, row {odd.index[0] + 2}: {odd.iloc[0]!r} is not a date as MIMIC writes them. "
-                        "Use the file as it was published, since a spreadsheet rewrites dates and codes."
-                    )
-                yield from zip(*(chunk[name].str.strip().tolist() for name in wanted), strict=True)
-    except (OSError, EOFError, zlib.error, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
-        raise DataError(f"Cannot read {path} as a table: {error}. Fetch it again.") from error
+    for chunk in read_chunks(path, columns, CHUNK_ROWS):
+        if date and len(odd := chunk[date][~chunk[date].str.fullmatch(_DATE)]):
+            raise DataError(
+                f"{path}, row {odd.index[0] + 2}: {odd.iloc[0]!r} is not a date as MIMIC writes them. "
+                "Use the file as it was published, since a spreadsheet rewrites dates and codes."
+            )
+        yield from zip(*(chunk[name].str.strip().tolist() for name in columns), strict=True)
 
 
 def _first_day_drugs(path: Path, key: str, omitted: Omissions) -> dict[str, set[str]]:

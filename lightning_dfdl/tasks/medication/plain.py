@@ -6,8 +6,8 @@ import re
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.rules.matchers import MISSING_NUMBERS
+from lightning_dfdl.tables import Table
 from lightning_dfdl.tasks.medication.visits import Visit, listed, sex_of
-from lightning_dfdl.tasks.tables import Table
 
 _DIAGNOSES, _DRUGS = ("icd9", "diagnoses"), ("drugs", "drug_ids", "atc")
 _PATIENT, _TIME = ("patient", "patient_id", "subject_id"), ("date", "year")

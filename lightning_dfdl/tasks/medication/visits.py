@@ -11,8 +11,8 @@ import numpy as np
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError
+from lightning_dfdl.tables import Table
 from lightning_dfdl.tasks.medication import codes
-from lightning_dfdl.tasks.tables import Table
 
 Record = dict[str, Any]  # diagnoses, age, sex, and the history as (diagnoses, drugs) pairs
 _SEXES = {"": "", "f": "F", "female": "F", "m": "M", "male": "M"}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.tasks.tables import Table
+from lightning_dfdl.tables import Table
 
 LABELS = ("toxic", "obscene", "threat", "insult", "hate")
 _COLUMNS = ("toxic", "obscene", "threat", "insult", ("identity_hate", "hate"))

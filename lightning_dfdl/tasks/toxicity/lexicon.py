@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_dfdl._files import read_text
 from lightning_dfdl.errors import DataError, SetupError, suggest
-from lightning_dfdl.tasks.tables import Table
+from lightning_dfdl.tables import Table
 from lightning_dfdl.tasks.toxicity.comments import LABELS, Comment
 
 _TERM = ("text", "term", "word")

@@ -80,9 +80,9 @@ class _Yaml:
         return own
 
 
-def read_document(path: StrPath, limit_mb: int | None, max_entries: int) -> Any:
+def read_document(path: StrPath, limit_mb: int | None, max_entries: int, encoding: str | None = None) -> Any:
     """Return a file's lists, mappings and texts."""
-    text, is_json = read_text(path, limit_mb), Path(path).suffix.lower() == ".json"
+    text, is_json = read_text(path, limit_mb, encoding), Path(path).suffix.lower() == ".json"
     try:
         if is_json:
             return json.loads(text, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_mapping)

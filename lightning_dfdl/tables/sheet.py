@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_dfdl.errors import DataError, suggest
 
+_MAX_LETTERED = 18_278  # column ZZZ
 HEADER_WITHIN = 50  # rows, which leaves room for a title and some notes
 
 
@@ -69,7 +71,9 @@ def composed(text: str) -> str:
 
 def letters(column: int) -> str:
     """Return a column's name in a spreadsheet: A, B, ... Z, AA."""
-    return (letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
+    from openpyxl.utils import get_column_letter  # it takes a while to load, and a clean text file needs none
+
+    return str(get_column_letter(column + 1)) if column < _MAX_LETTERED else f"#{column + 1}"
 
 
 @dataclass
@@ -83,7 +87,8 @@ class Sheet:
     typed: dict[tuple[int, int], str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     decimal_comma: bool = False
-    has_cells: bool = True  # YAML and JSON have entries and keys instead
+    has_cells: bool = True  # YAML, JSON and Parquet have entries and keys instead
+    lists: set[int] = field(default_factory=set)  # the columns that the file itself declares to hold lists
 
     def find(self, name: str) -> int | None:
         """Return the place of a column. Its exact name wins over another spelling."""
@@ -109,14 +114,25 @@ class Sheet:
             where = f"{letters(column)}{number} ({name})" if self.has_cells else f"{where} ({name})"
         self.problems.append(Problem(number, where, message, doubt))
 
+    def doubt(self, where: str, message: str) -> None:
+        """Note something of the file as a whole that its reader should know."""
+        self.problems.append(Problem(0, where, message, doubt=True))
+
+    def note_skipped(self, above: Sequence[Sequence[str]]) -> None:
+        """Say so if the rows above the header look like a table, and not like a title."""
+        if len(self.columns) > 1 and sum(_extent(row) == len(self.columns) for row in above) > 2:
+            self.doubt(f"rows 1 to {len(above)}", "They stand above the header, and were not read.")
+
     def add(self, number: int, cells: list[str], limit: int | None) -> bool:
         """Add a row unless it is empty, and return whether it was added."""
-        if not any(map(str.strip, cells)):
+        joined = "".join(cells)
+        if not joined.strip():
             return False
         if len(self.rows) == limit:
             raise DataError(f"{self.path} has more than the limit of {limit:,} rows. Split it.")
         width = len(self.columns)
-        self.rows.append([composed(cell) for cell in cells[:width]] + [""] * (width - len(cells)))
+        kept = cells[:width] if joined.isascii() else [composed(cell) for cell in cells[:width]]
+        self.rows.append(kept + [""] * (width - len(cells)))
         self.numbers.append(number)
         if any(map(str.strip, cells[width:])):
             remedy = "Put double quotes around a cell that holds the separator, or name the column."
@@ -124,15 +140,44 @@ class Sheet:
         return True
 
 
-def header_of(rows: Sequence[Sequence[str]], required: Sequence[str]) -> tuple[tuple[int, int], int]:
-    """Return how well the best of the first rows serves as a header, and its place."""
-    wanted, best, place = set(map(key, required)), (0, 0), 0
-    for number, row in enumerate(rows[:HEADER_WITHIN]):
-        names = [key(cell[:200]) for cell in row if cell.strip()]
-        found = len(wanted.intersection(names))
-        if found > best[0] or (not best[1] and names):
-            best, place = (found, len(names)), number
-    return best, place
+class Wanted(NamedTuple):
+    """The columns by which a header is known, as keys."""
+
+    required: frozenset[str]
+    expected: frozenset[str]
+
+    @classmethod
+    def of(cls, required: Iterable[str], expected: Iterable[str]) -> "Wanted":
+        """Take the names as they are spelt."""
+        return cls(frozenset(map(key, required)), frozenset(map(key, expected)))
+
+
+class Header(NamedTuple):
+    """A row that may be the header, with how many of the wanted columns it has. A greater one serves better."""
+
+    required: int
+    expected: int
+    width: int
+    place: int
+
+
+def _extent(row: Sequence[str]) -> int:
+    return max((place for place, cell in enumerate(row, 1) if cell.strip()), default=0)
+
+
+def header_of(rows: Sequence[Sequence[str]], wanted: Wanted) -> Header:
+    """Return the first row with most of the wanted columns, or else the first that is as wide as the table."""
+    extents = [_extent(row) for row in rows[:HEADER_WITHIN]]
+    usual = max(Counter(filter(None, extents)).items(), key=lambda pair: (pair[1], pair[0]), default=(0, 0))[0]
+    best, table_rows = Header(0, 0, 0, 0), 0
+    for place, extent in enumerate(extents):
+        names = {key(cell[:200]) for cell in rows[place]}
+        # Once the table has begun, a cell that says "text" is a value.
+        found = len(wanted.required & names), len(wanted.expected & names) if table_rows < 3 else 0
+        if found > best[:2] or (not best.width and extent >= usual):
+            best = Header(*found, extent, place)
+        table_rows += extent >= max(usual, 2)
+    return best
 
 
 def named_columns(header: Sequence[str]) -> list[str]:

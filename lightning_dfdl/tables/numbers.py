@@ -5,10 +5,16 @@ import re
 from lightning_dfdl.errors import DataError
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
+_SIMPLE = re.compile(r"-?\d+(?:\.\d{1,2}|\.\d{4,})?", re.ASCII)
 _GROUPED = {
     ",": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
+
+
+def is_padded(text: str) -> bool:
+    """Return whether a text starts with a zero that no number needs, as the code 003.0 does."""
+    return re.match(r"0\d", text) is not None
 
 
 def with_point(text: str, *, decimal_comma: bool) -> str:
@@ -18,6 +24,8 @@ def with_point(text: str, *, decimal_comma: bool) -> str:
 
 def parse_number(text: str, *, decimal_comma: bool = False) -> float:
     """Read ``0.8``, ``0,8``, ``80%`` or ``1,234.5``. ``decimal_comma`` says that the file's own locale writes 0,8."""
+    if _SIMPLE.fullmatch(text):
+        return float(text)
     plain = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))|\s+(?=%)", "", text.strip()).replace("\N{MINUS SIGN}", "-")
     percent, plain = plain.endswith("%"), plain.removesuffix("%")
     for mark, pattern in _GROUPED.items():
