@@ -77,7 +77,7 @@ class DataTable:
 
     def _records(self, places: dict[Any, int]) -> list[dict[Any, Any]]:
         hidden = {*self._outcomes.places, *places.values()}
-        columns = {
+        columns: dict[Any, list[Any]] = {
             name: self.table.texts(place) for place, name in enumerate(self.table.columns) if place not in hidden
         }
         columns |= {self._input_name if field is None else field: read.values for field, read in self._columns.items()}
