@@ -25,9 +25,9 @@ from benchmarks.data import DATA
 from benchmarks.side_by_side import compare
 from benchmarks.words import workshop
 from lightning_dfdl._files import write_text
+from lightning_dfdl._launching import plain_trainer
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.smoothing import certify
-from lightning_dfdl.smoothing.launching import plain_trainer
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.words.data import Sizes, load
 from lightning_dfdl.tasks.words.predictors import MLP

@@ -1,4 +1,4 @@
-"""What ``radii`` saves on the class probabilities of Cohen's sigma 0.5 log: ``python -m benchmarks.early_stopping``."""
+"""What ``radii`` and ``tolerance`` save on Cohen's sigma 0.5 log, replayed: ``python -m benchmarks.early_stopping``."""
 
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from lightning_dfdl.smoothing import Certificates, certify
 from lightning_dfdl.tasks import recipe
 
 SIGMA, N = 0.5, 100_000
-RADII = {"sigma": [SIGMA], "0, 1, 2, 3 sigma": [0, SIGMA, 2 * SIGMA, 3 * SIGMA]}
+TOLERANCE, FOUR = 0.03 * SIGMA, "0, 1, 2, 3 sigma"
+RADII = {"sigma": [SIGMA], FOUR: [0, SIGMA, 2 * SIGMA, 3 * SIGMA]}
 
 
 class Replay(nn.Module):
@@ -43,16 +44,26 @@ def replayed(data: Path, abstained: float = 0.42) -> list[tuple[Tensor, int]]:
 
 
 def savings(examples: list[tuple[Tensor, int]], seed: int) -> list[dict[str, object]]:
-    """Certify at fixed n and with each set of radii."""
-    whole = Replay()
-    fixed = certify(whole, examples, SIGMA, N, seed=seed, batch_size=10_000, progress=False)
+    """Certify at fixed n, with each set of radii, and with a tolerance."""
+    fixed = certify(Replay(), examples, SIGMA, N, seed=seed, batch_size=10_000, progress=False)
+    full = len(examples) * (N + 100)  # the other ways' passes include selection, pilots and the checks on the model
     rows: list[dict[str, object]] = []
     for name, radii in RADII.items():
         model = Replay()
         early = certify(model, examples, SIGMA, N, radii=radii, seed=seed, batch_size=10_000, progress=False)
         lost = max(fixed.certified_accuracy(radius) - early.certified_accuracy(radius) for radius in radii)
-        rows.append({"radii": name, "seed": seed, "times fewer passes": whole.passes / model.passes, "lost": lost})
-    return rows
+        rows.append({"way": f"radii {name}", "times fewer passes": full / model.passes, "accuracy lost": lost})
+    model = Replay()
+    curve = certify(model, examples, SIGMA, N, tolerance=TOLERANCE, seed=seed, batch_size=10_000, progress=False)
+    rows.append(
+        {
+            "way": f"tolerance {TOLERANCE:g}",
+            "times fewer passes": full / model.passes,
+            "accuracy lost": max(fixed.certified_accuracy(r) - curve.certified_accuracy(r) for r in RADII[FOUR]),
+            "share of the average radius lost": 1 - curve.acr / fixed.acr,
+        }
+    )
+    return [{"seed": seed, **row} for row in rows]
 
 
 def main(
@@ -61,7 +72,7 @@ def main(
     """Count forward passes, and the certified accuracy that is lost."""
     table = pd.DataFrame([row for seed in range(seeds) for row in savings(replayed(data, abstained), seed)])
     write_text(out, table.to_csv(index=False))
-    print_table(table.sort_values(["radii", "seed"]))
+    print_table(table.sort_values(["way", "seed"]))
 
 
 if __name__ == "__main__":

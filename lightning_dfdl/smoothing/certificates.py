@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ import pandas as pd
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.smoothing import file_format
-from lightning_dfdl.smoothing.procedure import ABSTAINED, SKIPPED, Row
+from lightning_dfdl.smoothing.procedure import ABSTAINED, CERTIFIED, SKIPPED, UNLABELLED, Row
 from lightning_dfdl.smoothing.settings import Settings, as_number
 
 if TYPE_CHECKING:
@@ -23,13 +23,23 @@ class Certificates:
     """One row per example, from ``certify`` or :meth:`read`.
 
     Attributes:
-        settings: The run's ``sigma``, ``n``, ``n0``, ``failure_prob``, ``radii`` and ``seed``. None for a log that
-            does not record them.
+        settings: The run's ``sigma`` or ``deletion``, ``n``, ``n0``, ``failure_prob``, ``radii``, ``seed``, ``bound``
+            and ``tolerance``. None for a log that does not record them.
+        precision: The precision that was certified, by Lightning's name, such as ``"bf16-mixed"``. None for such a log.
+        header: All that the first line of the run's file says.
+
+    >>> import torch
+    >>> from lightning_dfdl import certify
+    >>> data = [(torch.tensor([2.0, 0.0]), 0), (torch.tensor([2.0, 0.0]), 1)]
+    >>> certificates = certify(torch.nn.Identity(), data, sigma=0.5, n=1000, progress=False)
+    >>> certificates.certified_accuracy(0.5), certificates.certified_share(0.5)
+    (0.5, 1.0)
     """
 
     def __init__(self, rows: Iterable[Row], header: Mapping[str, str]) -> None:
         self._frame = pd.DataFrame(sorted(rows), columns=Row._fields)
         self.settings = Settings.from_header(header) if header else None
+        self.header, self.precision = dict(header), header.get("precision")
 
     @classmethod
     def read(cls, path: StrPath) -> "Certificates":
@@ -59,7 +69,10 @@ class Certificates:
         return f"Certificates({counts})"
 
     def to_frame(self) -> pd.DataFrame:
-        """Return the columns idx, label, predict, radius, correct, time, samples and status, in the order of idx."""
+        """Return the columns idx, label, predict, radius, correct, time, samples and status, in the order of idx.
+
+        ``label`` is -1 where an example has none, and ``predict`` is -1 where nothing is certified.
+        """
         return self._frame.copy()
 
     @property
@@ -69,8 +82,24 @@ class Certificates:
             return self.settings.radii is not None
         return bool(self._frame["samples"].nunique() > 1 or (self._frame["status"] == SKIPPED).any())
 
+    @property
+    def labelled(self) -> bool:
+        """Whether any example has a label. Without labels, the curve and ``acr`` count every certified prediction."""
+        return bool((self._frame["label"] != UNLABELLED).any())
+
     def certified_accuracy(self, radius: float) -> float:
-        """Return the share of examples that are predicted correctly, and certified to ``radius`` or beyond."""
+        """Return the share of labelled examples that are predicted correctly, and certified to ``radius`` or beyond."""
+        if not self.labelled:
+            raise SetupError("These examples have no labels, and so no accuracy. Use certified_share, or give target=.")
+        return self._accuracy(self._decided(radius))
+
+    def certified_share(self, radius: float) -> float:
+        """Return the share of examples that are certified to ``radius`` or beyond, whether right or wrong."""
+        if (self._frame["status"] == SKIPPED).any():
+            raise SetupError("This run skipped its wrong predictions. Certify without radii, or without labels.")
+        return float(((self._frame["status"] == CERTIFIED) & (self._frame["radius"] >= self._decided(radius))).mean())
+
+    def _decided(self, radius: float) -> float:
         if not as_number(radius) >= 0:
             raise SetupError(f"radius must be a number of at least 0, got {radius!r}.")
         radii = self.settings.radii if self.settings else None
@@ -79,12 +108,20 @@ class Certificates:
                 f"This run stopped early without deciding the radius {radius:g}, so the accuracy there is only a "
                 "lower bound. Add that radius to radii.",
                 DFDLWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-        return self._accuracy(float(radius))
+        return float(radius)
+
+    def _judged(self) -> tuple["pd.Series[bool]", "pd.Series[float]"]:
+        """Return whether each example counts as right, and its radius."""
+        if not self.labelled:
+            return self._frame["status"] == CERTIFIED, self._frame["radius"]
+        known = self._frame[self._frame["label"] != UNLABELLED]
+        return known["correct"] == 1, known["radius"]
 
     def _accuracy(self, radius: float) -> float:
-        return float(((self._frame["correct"] == 1) & (self._frame["radius"] >= radius)).mean())
+        right, radii = self._judged()
+        return float((right & (radii >= radius)).mean())
 
     @property
     def acr(self) -> float:
@@ -92,9 +129,14 @@ class Certificates:
         if self.stopped_early:
             raise SetupError(
                 "This run stopped each example early, so its average radius would be too low. "
-                "Use certified_accuracy, or certify without radii."
+                "Use certified_accuracy, or certify with tolerance in place of radii."
             )
-        return float((self._frame["radius"] * self._frame["correct"]).mean())
+        right, radii = self._judged()
+        return float((radii * right).mean())
+
+    @property
+    def _in_edits(self) -> bool:
+        return self.settings is not None and self.settings.deletion is not None
 
     @property
     def abstention_rate(self) -> float:
@@ -104,7 +146,10 @@ class Certificates:
     def curve(self) -> pd.DataFrame:
         """Return ``certified accuracy`` by ``radius``: at the run's own radii, or else on a grid past the largest."""
         asked = self.settings.radii if self.settings else None
-        radii = list(asked or np.linspace(0, 1.05 * self._frame["radius"].max() or 1.0, 201))
+        largest = self._frame["radius"].max()
+        radii = list(
+            asked or (np.arange(largest + 2) if self._in_edits else np.linspace(0, 1.05 * largest or 1.0, 201))
+        )
         return pd.DataFrame({"radius": radii, "certified accuracy": [self._accuracy(radius) for radius in radii]})
 
     def plot(self, path: StrPath | None = None) -> "Figure":
@@ -112,19 +157,47 @@ class Certificates:
         return plot_certificates({"": self}, path)
 
 
+class LogitsCertificates(Certificates):
+    """For a model whose one output is under the key ``logits``. It also answers as a dict with that key does."""
+
+    def __getitem__(self, key: str) -> Certificates:
+        return dict(self.items())[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def keys(self) -> list[str]:
+        return ["logits"]
+
+    def values(self) -> list[Certificates]:
+        return [self]
+
+    def items(self) -> list[tuple[str, Certificates]]:
+        return [("logits", self)]
+
+
 def summarize(runs: Mapping[str, Certificates], radii: Iterable[float] | None = None) -> pd.DataFrame:
     """Return a row for each run: certified accuracy by radius, the average radius where it has one, and abstentions.
 
-    The radii default to those at which the first run stopped, or else to multiples of its sigma.
+    Args:
+        runs: Certificates by name. A run without labels shows its certified share.
+        radii: By default those at which the first run stopped, or else multiples of its sigma, or 0 to 3 edits.
+
+    >>> import torch
+    >>> from lightning_dfdl import certify
+    >>> run = certify(torch.nn.Identity(), [(torch.tensor([9.0, 0.0]), 0)], sigma=0.5, n=1000, progress=False)
+    >>> summarize({"plain": run}, radii=[1]).round(2)
+       model  r = 1  average radius  abstained
+    0  plain    1.0            1.23        0.0
     """
     if radii is None:
         settings = next((run.settings for run in runs.values()), None) or Settings(sigma=0.5)
-        radii = settings.radii or [share * settings.sigma for share in (0, 0.5, 1, 1.5, 2)]
+        radii = settings.radii or ([k * settings.sigma / 2 for k in range(5)] if settings.sigma else range(4))
     radii = list(radii)
     return pd.DataFrame(
         {
             "model": name,
-            **{f"r = {radius:g}": run.certified_accuracy(radius) for radius in radii},
+            **{f"r = {radius:g}": run._accuracy(run._decided(radius)) for radius in radii},
             **({} if run.stopped_early else {"average radius": run.acr}),
             "abstained": run.abstention_rate,
         }
@@ -133,14 +206,27 @@ def summarize(runs: Mapping[str, Certificates], radii: Iterable[float] | None = 
 
 
 def plot_certificates(runs: Mapping[str, Certificates], path: StrPath | None = None) -> "Figure":
-    """Draw the curves of several runs in one figure, and save it if a path is given."""
+    """Draw the curves of several runs in one figure.
+
+    Args:
+        runs: Certificates by name.
+        path: Where to save the figure, in the format of its suffix.
+
+    >>> import torch
+    >>> from lightning_dfdl import certify
+    >>> run = certify(torch.nn.Identity(), [(torch.tensor([9.0, 0.0]), 0)], sigma=0.5, n=100, progress=False)
+    >>> plot_certificates({"plain": run}).axes[0].get_xlabel()
+    'L2 radius'
+    """
     from lightning_dfdl.reporting import plots  # matplotlib takes a while to load
 
-    figure, axes = plots.new_axes("L2 radius", "certified accuracy")
+    units = " or ".join(sorted({"edits" if run._in_edits else "L2 radius" for run in runs.values()}))
+    measure = "certified accuracy" if all(run.labelled for run in runs.values()) else "certified share"
+    figure, axes = plots.new_axes(units, measure)
     for name, run in runs.items():
         curve = run.curve()
         # Between two radii only the accuracy at the larger one is known to hold.
-        style = {"drawstyle": "steps-pre", "marker": "o" if run.stopped_early else ""}
+        style = {"drawstyle": "steps-pre", "marker": "o" if run.stopped_early or run._in_edits else ""}
         axes.plot(curve["radius"], curve["certified accuracy"], label=plots.literal(name), **style)  # type: ignore[arg-type]
     axes.set(xlim=(0, None), ylim=(0, 1.02))
     if any(runs):

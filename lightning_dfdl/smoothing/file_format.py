@@ -11,11 +11,13 @@ from urllib.parse import quote, unquote
 from lightning_dfdl._files import check_version, read_text
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.smoothing.procedure import ABSTAINED, CERTIFIED, STATUSES, Row
+from lightning_dfdl.smoothing.settings import DOUBLING, TOP
 from lightning_dfdl.smoothing.statistics import ABSTAIN
 
-VERSION = 1
+VERSION = 2
 MARK = "# lightning-dfdl certificates"
 _NEEDED = ("idx", "label", "predict", "radius", "correct")
+_BEFORE_FORMAT_2 = {"bound": TOP, "tolerance": "none", "schedule": DOUBLING}
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _parse_header(line: str, source: str) -> dict[str, str]:
     header = {key: unquote(value) for key, value in re.findall(r'(\w+)=([^\s,;"|]*)', line)}
-    version = header.pop("format", "")
+    version = header.get("format", "")
     check_version(int(version) if version.isdecimal() else version, VERSION, source)
-    return header
+    return _BEFORE_FORMAT_2 | header if int(version) == 1 else header
 
 
 def _parse_rows(

@@ -9,17 +9,12 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
-from lightning_dfdl.errors import DataError, SetupError
+from lightning_dfdl.errors import DataError
 from lightning_dfdl.smoothing import file_format
-from lightning_dfdl.smoothing.fingerprints import same_logits
 from lightning_dfdl.smoothing.procedure import Row
-from lightning_dfdl.smoothing.voting import Output
+from lightning_dfdl.smoothing.scores import Output
 
-_DIFFERENCES = {
-    "weights": "another model (its weights differ)",
-    "probe": "another model (its logits differ)",
-    "data": "another data set (its examples differ, as they do under random transforms)",
-}
+REMEDY = "Choose another path for out, or delete the file to start again."
 
 
 def path_for(out: Path, name: Output) -> Path:
@@ -28,10 +23,17 @@ def path_for(out: Path, name: Output) -> Path:
 
 
 class Journal:
-    """One output's file, locked against other runs. Opening it changes no row; :meth:`begin` does the mending."""
+    """One output's file, locked against other runs. Opening it changes no row; :meth:`begin` does the mending.
 
-    def __init__(self, path: Path, header: Mapping[str, str], tolerance: float) -> None:
-        self.path, self._header = path, header
+    Attributes:
+        header: What the file says of its run. It is empty where the file holds no row.
+        rows: The finished rows.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header: dict[str, str] = {}
+        self.rows: list[Row] = []
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
@@ -40,39 +42,29 @@ class Journal:
         try:
             _lock(self._file, path)
             self._file.seek(0)
-            data = self._file.read()
-            self._intact = data[: data.rfind(b"\n") + 1]
-            unborn = file_format.format_header(header).encode().startswith(data)  # empty, or killed in the header
-            self.rows = [] if unborn else self._resume(tolerance)
+            self._read(self._file.read())
         except BaseException:
             self.close()
             raise
 
-    def _resume(self, tolerance: float) -> list[Row]:
-        remedy = "Choose another path for out, or delete the file to start again."
-        if not self._intact.removeprefix(codecs.BOM_UTF8).startswith(file_format.MARK.encode()):
-            raise DataError(f"{self.path} exists, and is not a file as certify writes them. {remedy}")
-        stored = file_format.parse(self._intact.decode(errors="replace"), str(self.path))
-        if not stored.rows:  # nothing to lose: the run before failed on its first example
-            return []
-        differences = []
-        for key, now in self._header.items():
-            then = stored.header.get(key, "")
-            if then != now and not (key == "probe" and same_logits(_floats(then), _floats(now), tolerance)):
-                differences.append(_DIFFERENCES.get(key, f"{key}={then} (now {now})"))
-        if differences:
-            raise SetupError(f"Cannot resume {self.path}: it was made with {'; '.join(differences)}. {remedy}")
-        if self._intact.splitlines()[1:2] != ["\t".join(Row._fields).encode()]:
-            raise DataError(f"Cannot resume {self.path}: its columns were edited. {remedy}")
-        if strays := [row.idx for row in stored.rows if not 0 <= row.idx < int(self._header["examples"])]:
-            raise DataError(f"Cannot resume {self.path}: the data set has no example {strays[0]}. {remedy}")
-        return stored.rows
+    def _read(self, data: bytes) -> None:
+        self._intact, mark = data[: data.rfind(b"\n") + 1], file_format.MARK.encode()
+        if not mark.startswith(data.removeprefix(codecs.BOM_UTF8)[: len(mark)]):
+            raise DataError(f"{self.path} exists, and is not a file as certify writes them. {REMEDY}")
+        if len(data.splitlines()) <= 2:  # empty, or killed before the first row
+            return
+        stored = file_format.parse(
+            self._intact.decode(errors="replace") or data.decode(errors="replace"), str(self.path)
+        )
+        if stored.rows and self._intact.splitlines()[1:2] != ["\t".join(Row._fields).encode()]:
+            raise DataError(f"Cannot resume {self.path}: its columns were edited. {REMEDY}")
+        self.header, self.rows = stored.header if stored.rows else {}, stored.rows
 
-    def begin(self) -> None:
+    def begin(self, header: Mapping[str, str]) -> None:
         """Drop a half-written last row, or start a new file."""
         self._file.truncate(len(self._intact) if self.rows else 0)
         if not self.rows:
-            self._write(file_format.format_header(self._header))
+            self._write(file_format.format_header(header))
 
     def append(self, row: Row) -> None:
         """Add one row. It survives the death of the process."""
@@ -91,13 +83,6 @@ class Journal:
     def close(self) -> None:
         """Release the file."""
         self._file.close()
-
-
-def _floats(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split("/")]
-    except ValueError:
-        return []
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

@@ -1,153 +1,97 @@
-"""Running a job on the devices of a Lightning Trainer, and handing the Trainer and the model back as they were."""
+"""Where a job runs: on the model's device, on a launcher's processes, or on those of a Trainer.
 
-import logging
+A Trainer lends its processes, devices and precision, and runs no loop. ``Trainer.predict`` would load SLURM's
+checkpoints, clear the gradients, and leave the model on the CPU.
+"""
+
 import os
 import pickle
-import signal
+import re
+import sys
 import tempfile
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as L
 import pytorch_lightning
+import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_dfdl._launching import group_exists, in_batch_script, launched_processes, plain_trainer, requeuing
 from lightning_dfdl._namespaces import namespace_of
 from lightning_dfdl.errors import DFDLError, SetupError
+from lightning_dfdl.smoothing.certificates import Certificates
+from lightning_dfdl.smoothing.file_format import MARK
 from lightning_dfdl.smoothing.job import Job
-from lightning_dfdl.smoothing.ranks import Ranks
-from lightning_dfdl.smoothing.voting import first_weight
+from lightning_dfdl.smoothing.modules import device_of
+from lightning_dfdl.smoothing.precision import Precision
+from lightning_dfdl.smoothing.scores import Output
+
+Results = dict[Output, Certificates]
+_CPU = torch.device("cpu")
 
 
-def launched_processes() -> dict[str, int] | None:
-    """Return ``devices`` and ``num_nodes`` for the processes that a launcher started, if there are several."""
-    env = os.environ
-    if "LOCAL_WORLD_SIZE" in env and "WORLD_SIZE" in env:
-        world = int(env["WORLD_SIZE"])
-        nodes = world // int(env["LOCAL_WORLD_SIZE"])
-    elif SLURMEnvironment.detect():
-        world, nodes = int(env["SLURM_NTASKS"]), int(env.get("SLURM_NNODES", 1))
-    elif "LOCAL_RANK" in env and dist.is_available() and dist.is_initialized():
-        # An earlier Trainer started these processes, and removed WORLD_SIZE when it finished.
-        world = dist.get_world_size()
-        nodes = Ranks(world).gather(int(env["LOCAL_RANK"])).count(0)
-    elif "LOCAL_RANK" in env:
-        world, nodes = int(env.get("WORLD_SIZE", 1)), 1
-    else:
+def launch(job: Job, model: nn.Module, trainer: Any) -> Results:
+    """Run ``job`` on every rank, and return its result."""
+    if trainer is not None:
+        _check(trainer)
+    with requeuing(trainer):
+        if trainer is not None:
+            return _on_strategy(job, model, trainer.strategy)
+        processes, device = launched_processes(), _accelerator_of(model)
+        if processes is None:
+            return _run(job, model, device or _single_device(job, model), Precision(), several=False)
+        if group_exists():
+            return _run(job, model, device or _group_device() or _CPU, Precision(), several=True)
+        # A plain .cuda() puts every rank's model on the first GPU, which is no choice of device.
+        chosen = device if device is not None and device.index else None
+        return _on_strategy(job, model, plain_trainer(**processes).strategy, chosen)
+
+
+def _accelerator_of(model: nn.Module) -> torch.device | None:
+    """Return the accelerator that holds the model, or else that of its last fit, after which Lightning moved it off."""
+    trainers = (vars(module).get("_trainer") for module in model.modules())
+    fitted = (one.strategy.root_device for one in trainers if isinstance(one, L.Trainer | pytorch_lightning.Trainer))
+    return next((device for device in (device_of(model), *fitted) if device and device.type != "cpu"), None)
+
+
+def _group_device() -> torch.device | None:
+    """Return the GPU with which this rank joined an NCCL group."""
+    if "nccl" not in dist.get_backend():
         return None
-    return {"devices": world // nodes, "num_nodes": nodes} if world > 1 else None
+    index = torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    return getattr(dist.group.WORLD, "bound_device_id", None) or torch.device("cuda", index)
 
 
-def plain_trainer(**options: Any) -> L.Trainer:
-    """Return a Trainer that prints and writes nothing."""
-    # Both packages print through the logger of whichever was imported last.
-    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in ("lightning.pytorch", "pytorch_lightning")]
-    levels = {logger: logger.level for logger in loggers}
-    for logger in loggers:
-        logger.setLevel(logging.WARNING)
-    try:
-        several = options.get("num_nodes", 1) > 1 and "strategy" not in options
-        return L.Trainer(
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **({**options, "strategy": "ddp"} if several else options),
-        )
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+def _single_device(job: Job, model: nn.Module) -> torch.device:
+    """For a model on no accelerator: the device of a file that it resumes, or of its data if it has no weights."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if job.out is not None and available.get(stored := _stored_device(job.out)):
+        return torch.device(stored)
+    if device_of(model) is None and isinstance(x := job.examples[0][0], Tensor):
+        return x.device
+    if job.progress and available["cuda"]:
+        print("Certifying on the CPU, where the model is. For the GPU, pass model.cuda().", file=sys.stderr)
+    return _CPU
 
 
-def default_trainer(model: nn.Module) -> L.Trainer:
-    """Use the launcher's processes where there are any, and otherwise one device: the model's, if that is a GPU."""
-    weight = first_weight(model)
-    if processes := launched_processes():
-        return plain_trainer(**processes)
-    return plain_trainer(devices=[weight.device.index] if weight is not None and weight.is_cuda else 1)
+def _stored_device(out: Path) -> str:
+    with suppress(OSError):
+        for path in (out, *(one for one in out.parent.iterdir() if one.match(f"{out.stem}.*{out.suffix}"))):
+            if path.is_file():
+                with path.open(errors="replace") as file:
+                    found = re.search(rf"{MARK} .* device=(\w+)", file.readline(4096))
+                return found[1] if found else ""
+    return ""
 
 
-class _OneStep:
-    """A loader that Lightning neither shards nor pads."""
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[int]:
-        yield 0
-
-
-class _Carrier(nn.Module):
-    """The whole job as one prediction step, inside the Trainer's process group and precision context."""
-
-    trainer: Any
-
-    def __init__(self, model: nn.Module, job: Job, handover: Path | None) -> None:
-        super().__init__()
-        self.models = nn.ModuleList([model])  # as a direct child, a LightningModule would be bound to this Trainer
-        self.job, self.handover = job, handover
-        self.dies_on_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        self.outcome: Any = None
-
-    def predict_step(self, batch: Any, batch_idx: int) -> bool:
-        # Lightning defers SIGTERM to the end of a training step, which never comes here. Rows are already on disk.
-        if self.dies_on_sigterm and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        trainer = self.trainer
-        try:
-            self.outcome = self.job(self.models[0], trainer.strategy.root_device, trainer.world_size, trainer.precision)
-        except DFDLError as error:
-            self.outcome = error  # raised after the Trainer has shut down in good order
-        except KeyboardInterrupt as interrupt:
-            if trainer.world_size > 1:
-                raise
-            self.outcome = interrupt  # Lightning would end the process, and with it a notebook's session
-        if self.handover is not None and trainer.local_rank == 0:
-            self.handover.write_bytes(pickle.dumps(self.outcome))
-        if trainer.world_size > 1:
-            trainer.strategy.barrier()
-        return True
-
-
-class _UnifiedCarrier(_Carrier, L.LightningModule):
-    pass
-
-
-class _StandaloneCarrier(_Carrier, pytorch_lightning.LightningModule):
-    pass
-
-
-@contextmanager
-def _borrowed(trainer: Any, model: nn.Module) -> Iterator[None]:
-    """Keep the user's callbacks and data module out of the job, and reconnect their own module afterwards."""
-    callbacks, datamodule, module = trainer.callbacks, getattr(trainer, "datamodule", None), trainer.lightning_module
-    weight = first_weight(model)
-    home = None if weight is None else weight.device
-    trainer.callbacks, trainer.datamodule = [], None
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*LeafSpec")
-            yield
-    finally:
-        trainer.callbacks, trainer.datamodule = callbacks, datamodule
-        if module is not None:
-            trainer.strategy.connect(module)
-        if home is not None:
-            model.to(home)
-
-
-def launch(job: Job, model: nn.Module, trainer: Any) -> Any:
-    """Run ``job`` on every rank of ``trainer``, and return its result."""
+def _check(trainer: Any) -> None:
     if not isinstance(trainer, L.Trainer | pytorch_lightning.Trainer):
         raise SetupError(f"trainer must be a Lightning Trainer, got {type(trainer).__name__}. Or leave it out.")
-    namespace, strategy = namespace_of(trainer), trainer.strategy
-    kinds = namespace.strategies
+    kinds, strategy = namespace_of(trainer).strategies, trainer.strategy
     if isinstance(strategy, kinds.DeepSpeedStrategy) or not isinstance(
         strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy
     ):
@@ -155,14 +99,54 @@ def launch(job: Job, model: nn.Module, trainer: Any) -> Any:
             f"certify needs a whole copy of the model on each device, which {type(strategy).__name__} does not give. "
             'Use a Trainer with strategy="ddp".'
         )
-    spawns = getattr(strategy.launcher, "_start_method", None) is not None
-    with tempfile.TemporaryDirectory(prefix="dfdl-") if spawns else nullcontext() as folder, _borrowed(trainer, model):
-        handover = Path(folder) / "outcome.pickle" if folder else None
-        carrier: Any = (_UnifiedCarrier if namespace is L else _StandaloneCarrier)(model, job, handover)
-        trainer.predict(carrier, dataloaders=_OneStep(), return_predictions=False)
-        outcome = pickle.loads(handover.read_bytes()) if handover and handover.exists() else carrier.outcome
-    if outcome is None:
-        raise SetupError("The Trainer ran no prediction step. Leave its limit_predict_batches at the default.")
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
+    if trainer.limit_predict_batches == 0:
+        raise SetupError("The Trainer is set to predict nothing. Leave its limit_predict_batches at the default.")
+    by_slurm = type(getattr(strategy, "cluster_environment", None)).__name__ == "SLURMEnvironment"
+    if by_slurm and in_batch_script() and trainer.world_size > 1 and not group_exists():
+        raise SetupError(
+            f"The Trainer would wait for {trainer.world_size} tasks, and sbatch started only this one. "
+            "Start the script with srun, or leave trainer out."
+        )
+
+
+def _run(job: Job, model: nn.Module, device: torch.device, precision: Precision, *, several: bool) -> Results:
+    device = torch.empty(0, device=device).device  # with its index
+    current = (_group_device() if several else None) or device  # NCCL sends objects through the current GPU
+    with torch.cuda.device(current) if current.type == "cuda" else nullcontext():
+        return job(model, device, precision, several=several)
+
+
+def _on_rank(job: Job, model: nn.Module, strategy: Any, device: torch.device | None) -> Results:
+    several = strategy.world_size > 1
+    if several and not group_exists():
+        strategy.setup_environment()
+    precision = Precision.of_trainer(strategy.precision_plugin)
+    return _run(job, model, device or strategy.root_device, precision, several=several)
+
+
+def _on_spawned_rank(job: Job, strategy: Any, handover: Path, model: nn.Module) -> None:
+    """Hand the outcome over in a file, since the launcher's queue blocks on more than a pipe holds."""
+    outcome: Results | DFDLError
+    try:
+        strategy.set_world_ranks()
+        outcome = _on_rank(job, model, strategy, None)
+    except DFDLError as error:
+        outcome = error
+    if strategy.local_rank == 0:
+        handover.write_bytes(pickle.dumps(outcome))
+
+
+def _on_strategy(job: Job, model: nn.Module, strategy: Any, device: torch.device | None = None) -> Results:
+    launcher, results = strategy.launcher, {}
+    if launcher is None or strategy.world_size == 1 or group_exists():
+        results = _on_rank(job, model, strategy, device)
+    elif getattr(launcher, "_start_method", None) is None:
+        results = launcher.launch(_on_rank, job, model, strategy, device)
+    else:
+        with tempfile.TemporaryDirectory(prefix="dfdl-") as folder:
+            handover = Path(folder) / "outcome.pickle"
+            launcher.launch(partial(_on_spawned_rank, job, strategy, handover), model)
+            results = pickle.loads(handover.read_bytes())
+    if isinstance(results, DFDLError):
+        raise results
+    return results

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.smoothing.journal import Journal, path_for
+from lightning_dfdl.smoothing.journal import Journal
 from lightning_dfdl.smoothing.procedure import Row
-from lightning_dfdl.smoothing.voting import Output
+from lightning_dfdl.smoothing.scores import Output
 
 LOG_SECONDS = 30.0
 
@@ -25,14 +25,13 @@ class Ledger(ExitStack):
         self.rows: dict[Output, dict[int, Row]] = {}
         self._journals: dict[Output, Journal] = {}
 
-    def attach(self, out: Path, headers: Mapping[Output, Mapping[str, str]], tolerance: float) -> None:
-        """Open a file for each output, and take up the rows that it holds."""
-        for name, header in headers.items():
-            journal = self._journals[name] = Journal(path_for(out, name), header, tolerance)
+    def open(self, paths: Mapping[Output, Path]) -> dict[Output, Journal]:
+        """Lock a file for each output, and take up the rows that it holds."""
+        for name, path in paths.items():
+            journal = self._journals[name] = Journal(path)
             self.callback(journal.close)
             self.rows[name] = {row.idx: row for row in journal.rows}
-        for journal in self._journals.values():  # only now, so that a refusal leaves every file as it was
-            journal.begin()
+        return self._journals
 
     def start(self, *, progress: bool) -> list[int]:
         """Start the display, and return the examples that some output still lacks."""

@@ -5,56 +5,61 @@ Examples differ a thousandfold in cost once they stop early, which rules out fix
 
 import itertools
 import pickle
-import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from lightning_dfdl._waiting import WaitingRoom
 from lightning_dfdl.errors import DFDLError
 
 T = TypeVar("T")
 
 
-def _shared_store(prefix: str) -> Any:
-    """Return a corner of the key-value store through which the ranks met. Torch has no public name for that store."""
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
+class Ranks(ExitStack):
+    """One run's processes, or the single process that stands in for them. Use it as a context manager."""
 
-
-class Ranks:
-    """One run's processes, or the single process that stands in for them."""
-
-    def __init__(self, world_size: int) -> None:
-        self.size, self.rank = world_size, dist.get_rank() if world_size > 1 else 0
-        run = self.gather(uuid.uuid4().hex)[0]
-        self._store = _shared_store(f"dfdl/{run}") if world_size > 1 else None
+    def __init__(self, *, several: bool) -> None:
+        super().__init__()
+        self._room = self.enter_context(WaitingRoom()) if several else None
+        self.size, self.rank = (self._room.size, self._room.rank) if self._room else (1, 0)
+        self._store = self._room.store if self._room else None
         self._counter, self._received = itertools.count(), 0
         self._own: list[Any] = []
 
-    def gather(self, value: T) -> list[T]:
-        """Return every rank's value, on every rank."""
-        if self.size == 1:
+    def gather(self, value: T, meanwhile: Callable[[], object] = lambda: None) -> list[T]:
+        """Return every rank's value, on every rank. No collective begins until all ranks are here."""
+        if self._room is None:
             return [value]
+        self._room.wait(meanwhile)
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Run ``work`` on each rank and gather the results. If it fails on one rank, it raises on all."""
+    def together(self, work: Callable[[], T], meanwhile: Callable[[], object] = lambda: None) -> list[T]:
+        """Run ``work`` on each rank and gather the results. If it fails on one rank, it raises on all.
+
+        A rank that waits calls ``meanwhile``, which must not raise.
+        """
         if self.size == 1:
             return [work()]
         try:
             result = work()
         except Exception as error:
-            self._add("next", 2**40)  # the others find no more examples
+            self.stop()
             foreign = RuntimeError(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
-            self.gather((None, error if isinstance(error, DFDLError) else foreign))
+            self.gather((None, error if isinstance(error, DFDLError) else foreign), meanwhile)
             raise
-        outcomes: list[tuple[T, Exception | None]] = self.gather((result, None))
+        outcomes: list[tuple[T, Exception | None]] = self.gather((result, None), meanwhile)
         for _, failure in outcomes:
             if failure is not None:
                 raise failure
         return [value for value, _ in outcomes]
+
+    def stop(self) -> None:
+        """Let no rank find another example."""
+        self._add("next", 2**40)
 
     def _add(self, key: str, amount: int) -> int:
         assert self._store is not None

@@ -1,95 +1,153 @@
-"""The numbers that define a certification, checked when made."""
+"""The numbers that define a certification, checked when made, and the radius that they give a count."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_dfdl.errors import SetupError
+from lightning_dfdl.errors import SetupError, suggest
 from lightning_dfdl.smoothing import statistics
+from lightning_dfdl.smoothing.arguments import as_number, checked_failure_prob, checked_sigma, whole_number
+from lightning_dfdl.smoothing.deletion import Deletion
+from lightning_dfdl.smoothing.noise import Gaussian
+
+__all__ = ["Settings", "as_number", "checked_noise", "checked_sigma", "parse_radii", "whole_number"]
+
+TOP, RUNNER_UP = BOUNDS = ("top", "runner-up")
+DOUBLING, GIVING_UP = "doubling", "giving-up"  # how a run with radii stops; files of format 1 doubled
+Noise = Gaussian | Deletion
 
 
-def as_number(value: Any) -> float:
-    """Return a Python, NumPy or torch scalar as a float, and anything else as NaN, which fails every range check."""
-    try:
-        return math.nan if isinstance(value, bool | str) else float(value)
-    except (TypeError, ValueError, RuntimeError):
-        return math.nan
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """Check a count. ``1e5`` is welcome."""
-    number = as_number(value)
-    if not (number >= least and number.is_integer()):
-        raise SetupError(f"{name} must be a whole number of at least {least}, got {value!r}.")
-    return int(value)
-
-
-def checked_sigma(sigma: Any) -> float:
-    """Check a noise level."""
-    if not 0 < as_number(sigma) < math.inf:
-        raise SetupError(f"sigma must be above 0, got {sigma!r}. Give one number: the standard deviation of the noise.")
-    return float(sigma)
-
-
-def checked_failure_prob(failure_prob: Any) -> float:
-    """Check a failure probability."""
-    if not 0 < as_number(failure_prob) < 0.5:
-        raise SetupError(
-            f"failure_prob must lie between 0 and 0.5, got {failure_prob!r}. For 99.9% confidence, give 0.001."
-        )
-    return float(failure_prob)
+def checked_noise(sigma: Any, noise: Any) -> Noise:
+    """Return the noise that exactly one of the two arguments names."""
+    if noise is None:
+        if sigma is None:
+            raise SetupError("Name the noise: sigma= for inputs that are numbers, or noise=Deletion(p) for tokens.")
+        if isinstance(sigma, Deletion):
+            raise SetupError(f"sigma is a number. Pass the deletion by name: noise={sigma!r}.")
+        return Gaussian(checked_sigma(sigma))
+    if sigma is not None:
+        raise SetupError("sigma and noise each name the noise, and a certificate has one. Leave one of them out.")
+    if not isinstance(noise, Deletion):
+        raise SetupError(f"noise must be a Deletion, got {noise!r}. For Gaussian noise, give sigma instead.")
+    return noise
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of ``certify`` that decide its rows."""
+    """The arguments of ``certify`` that decide its rows. ``sigma`` is None under a ``deletion``."""
 
-    sigma: float
+    sigma: float | None
     n: int = 100_000
     n0: int = 100
     failure_prob: float = 0.001
     radii: tuple[float, ...] | None = None
     seed: int = 0
+    bound: str = TOP
+    tolerance: float | None = None
+    deletion: Deletion | None = None
+    schedule: str = GIVING_UP
 
     @classmethod
-    def checked(cls, sigma: Any, n: Any, n0: Any, failure_prob: Any, radii: Any, seed: Any) -> "Settings":
+    def checked(
+        cls,
+        sigma: Any,
+        n: Any,
+        n0: Any,
+        failure_prob: Any,
+        radii: Any,
+        seed: Any,
+        *,
+        bound: Any = TOP,
+        tolerance: Any = None,
+        noise: Any = None,
+    ) -> "Settings":
         """Make settings from a user's arguments."""
+        noise = checked_noise(sigma, noise)
+        if bound not in BOUNDS:
+            raise SetupError(f"bound cannot be {bound!r}. {suggest(bound, BOUNDS)}")
+        if tolerance is not None and radii is not None:
+            raise SetupError("radii decides a few radii, and tolerance the whole curve. Give only one of them.")
+        if tolerance is not None and not 0 < as_number(tolerance) < math.inf:
+            raise SetupError(f"tolerance must be above 0, got {tolerance!r}. It is a radius, such as 0.03 * sigma.")
         settings = cls(
-            checked_sigma(sigma),
+            noise.sigma if isinstance(noise, Gaussian) else None,
             whole_number("n", n),
             whole_number("n0", n0),
             checked_failure_prob(failure_prob),
             None if radii is None else _checked_radii(radii),
             whole_number("seed", seed, least=0),
+            bound,
+            None if tolerance is None else float(tolerance),
+            noise if isinstance(noise, Deletion) else None,
         )
+        if settings.deletion and bound != TOP:
+            raise SetupError(f"Deletion has no {bound} bound, which is for Gaussian noise. Leave bound at 'top'.")
+        if settings.deletion and not all(radius.is_integer() for radius in settings.radii or ()):
+            raise SetupError(f"Under Deletion a radius counts edits. Give radii whole numbers, not {radii!r}.")
         settings._check_reach()
         return settings
 
+    @property
+    def noise(self) -> Noise:
+        """The noise, of either kind."""
+        return self.deletion or Gaussian(checked_sigma(self.sigma))
+
+    def looks(self) -> list[tuple[int, float]]:
+        """Return the sizes at which a count is read, each with its share of ``failure_prob``."""
+        growth = 2.0 if self.schedule == DOUBLING else statistics.GROWTH
+        return statistics.looks(self.n, self.failure_prob, early=self.radii is not None, growth=growth)
+
+    def radius(self, hits: float, rival: float, size: int, failure_prob: float) -> float:
+        """Return a lower bound on the true radius, which fails with at most ``failure_prob``. It may be negative.
+
+        Args:
+            hits: The votes for the selected class, among ``size`` copies that played no part in selecting it.
+            rival: The most votes that any other class has among them.
+            size: The number of copies.
+            failure_prob: Split evenly between the two counts under the runner-up bound.
+        """
+        if self.bound == TOP:
+            return self.noise.radius(statistics.lower_bound(hits, size, failure_prob))
+        p_top = statistics.lower_bound(hits, size, failure_prob / 2)
+        p_rival = statistics.upper_bound(rival, size, failure_prob / 2)
+        return statistics.runner_up_radius(p_top, p_rival, checked_sigma(self.sigma))
+
     def to_header(self) -> dict[str, str]:
         """Return the settings as a certificate file spells them."""
-        radii = "none" if self.radii is None else "/".join(map(repr, self.radii))
-        return {**{key: repr(value) for key, value in vars(self).items()}, "radii": radii}
+        return {
+            **(self.deletion.to_header() if self.deletion else {"sigma": repr(self.sigma)}),
+            **{key: repr(getattr(self, key)) for key in ("n", "n0", "failure_prob")},
+            "radii": "none" if self.radii is None else "/".join(map(repr, self.radii)),
+            "seed": repr(self.seed),
+            "bound": self.bound,
+            "tolerance": "none" if self.tolerance is None else repr(self.tolerance),
+            "schedule": self.schedule,
+        }
 
     @classmethod
     def from_header(cls, header: Mapping[str, str]) -> "Settings":
         """Undo :meth:`to_header`."""
         radii = None if header["radii"] == "none" else tuple(map(float, header["radii"].split("/")))
+        tolerance = None if header["tolerance"] == "none" else float(header["tolerance"])
         n, n0, seed = (int(header[key]) for key in ("n", "n0", "seed"))
-        return cls(float(header["sigma"]), n, n0, float(header["failure_prob"]), radii, seed)
+        deletion = Deletion.from_header(header) if "deletion" in header else None
+        sigma, failure_prob = None if deletion else float(header["sigma"]), float(header["failure_prob"])
+        return cls(sigma, n, n0, failure_prob, radii, seed, header["bound"], tolerance, deletion, header["schedule"])
 
     def _check_reach(self) -> None:
         target = max(self.radii or [0.0])
-        largest = statistics.largest_radius(self.n, self.failure_prob, self.sigma, early=self.radii is not None)
+        largest = self.radius(self.n, 0, *self.looks()[-1])
         if statistics.reaches(largest, target):
             return
-        needed = statistics.samples_needed(target, self.failure_prob, self.sigma)
+        share = self.failure_prob / (2 if self.bound == RUNNER_UP else 1)
+        needed = statistics.unanimous_votes_needed(self.noise.log_probability(target), share)
         remedy = "No feasible n would do." if math.isinf(needed) else f"It needs n={needed} or more."
-        reach = f"no radius above {largest:.4g}" if largest > 0 else "nothing"
+        reach = f"no radius above {self.noise.stated(largest):.4g}" if largest > 0 else "nothing"
         raise SetupError(
-            f"The radius {target:g} is out of reach: n={self.n} certifies {reach} at sigma={self.sigma:g} and "
+            f"The radius {target:g} is out of reach: n={self.n} certifies {reach} at {self.noise} and "
             f"failure_prob={self.failure_prob:g}. {remedy}"
-            + (" Or drop that radius, or use a model trained for a larger sigma." if target else "")
+            + (" Or drop that radius, or use a model trained for more noise." if target else "")
         )
 
 

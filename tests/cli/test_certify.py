@@ -53,6 +53,7 @@ def test_radii_stop_early_and_show_no_average():
     ("arguments", "message"),
     [
         (["--sigma", "0"], "sigma must be above 0"),
+        (["--deletion", "0.5"], "Name one noise"),
         (["--radii", "half"], "--radii takes numbers"),
         (["--radii", "2"], "It needs n="),
         (["--plot", "curve.doc"], "no image format"),
@@ -80,3 +81,13 @@ def test_under_torchrun_two_ranks_write_one_file_and_one_table():
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Certified accuracy of 7 examples") == 1
     assert rows(Certificates.read("run.tsv")) == rows(expected())
+
+
+def as_dicts():
+    return [{"id": "a", "image": x, "kind": y} for x, y in seven_examples()]
+
+
+def test_the_bound_the_tolerance_and_the_keys_reach_the_function():
+    keys = ["--data", f"{__name__}:as_dicts", "--inputs", "image", "--target", "kind"]
+    dfdl_certify("--bound", "runner-up", "--tolerance", "0.1", *keys)
+    assert rows(Certificates.read("run.tsv")) == rows(expected(bound="runner-up", tolerance=0.1))

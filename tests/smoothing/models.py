@@ -1,5 +1,7 @@
 """Small classifiers whose smoothed behaviour is known in closed form."""
 
+from traceback import walk_stack
+
 import torch
 from torch import nn
 
@@ -21,18 +23,20 @@ def at_margins(margins, dtype=torch.float64):
 
 
 class Recorder(nn.Module):
-    """Keeps every batch that it is shown."""
+    """Keeps every batch that it is shown. ``seen`` leaves out those of certify's checks and trials."""
 
     def __init__(self, inner=None):
         super().__init__()
-        self.inner, self.batches = inner or HalfPlane(), []
+        self.inner, self.batches, self.counted = inner or HalfPlane(), [], []
 
     def forward(self, x):
         self.batches.append(x.clone())
+        if not {"seeded_logits", "settle", "tune", "_recount"} & {f.f_code.co_name for f, _ in walk_stack(None)}:
+            self.counted.append(self.batches[-1])
         return self.inner(x)
 
     def seen(self):
-        return torch.cat(self.batches)
+        return torch.cat(self.counted)
 
 
 class Function(nn.Module):

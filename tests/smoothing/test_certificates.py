@@ -119,8 +119,9 @@ def test_the_plot_draws_the_curve_and_keeps_names_as_text():
 
 
 @pytest.mark.realdata
-def test_radii_save_what_they_should_on_cohens_probabilities(real_data):
-    one_radius, four_radii = savings(replayed(real_data), seed=0)
-    assert one_radius["times fewer passes"] > 30
-    assert four_radii["times fewer passes"] > 7
-    assert max(one_radius["lost"], four_radii["lost"]) <= 0.005
+def test_radii_and_a_tolerance_save_what_they_should_on_cohens_probabilities(real_data):
+    one_radius, four_radii, curve = savings(replayed(real_data), seed=0)
+    assert one_radius["times fewer passes"] > 85
+    assert four_radii["times fewer passes"] > 15
+    assert max(one_radius["accuracy lost"], four_radii["accuracy lost"]) <= 0.005
+    assert (curve["times fewer passes"] > 2.5, curve["share of the average radius lost"] < 0.02) == (True, True)

@@ -4,7 +4,6 @@ import pytest
 import pytorch_lightning
 import torch
 from scipy import stats
-from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
@@ -208,7 +207,7 @@ POINT = torch.tensor([1.0, 1.0], dtype=torch.float64)
         ({"dataset": []}, DataError, "empty"),
         ({"dataset": DataLoader([(POINT, 1)])}, DataError, "loader.dataset"),
         ({"dataset": iter([(POINT, 1)])}, DataError, "length and indices"),
-        ({"dataset": [POINT]}, DataError, r"return pairs \(x, y\)"),
+        ({"dataset": [(POINT, 1, 2)]}, DataError, r"return pairs \(x, y\)"),
         ({"dataset": [(POINT.long(), 1)]}, DataError, "floating point"),
         ({"dataset": [(POINT / 0, 1)]}, DataError, "NaN or infinity"),
         ({"dataset": [("text", 1)]}, DataError, "is a str"),
@@ -216,7 +215,7 @@ POINT = torch.tensor([1.0, 1.0], dtype=torch.float64)
         ({"dataset": [(POINT, -1)]}, DataError, "label -1"),
         ({"dataset": [(POINT, torch.tensor([0, 1]))]}, DataError, "one class index"),
         ({"model": lambda x: x}, SetupError, "must be a torch.nn.Module"),
-        ({"model": nn.Linear(2, 1)}, SetupError, "one binary logit"),
+        ({"model": Function(lambda x: x.argmax(dim=1))}, SetupError, "int64 of shape"),
         ({"model": Function(lambda x: x[:1])}, SetupError, r"shape \(1, 2\)"),
         ({"model": Function(lambda x: (x, x))}, SetupError, "is a tuple"),
         ({"model": Function(lambda x: {})}, SetupError, "needs names"),

@@ -22,8 +22,8 @@ def test_false_certificates_are_rarer_than_failure_prob(radii):
 @pytest.mark.parametrize("radii", [None, [0.5]])
 def test_no_copy_is_used_twice_across_phases_looks_or_examples(radii):
     model = Recorder()
-    certify(model, at_margins([0.5, 0.5, 0.5]), 1.0, n=3000, n0=150, radii=radii)
-    assert len(model.seen().unique(dim=0)) == len(model.seen()) == 3 * 3150
+    frame = certify(model, at_margins([0.5, 0.5, 0.5]), 1.0, n=3000, n0=150, radii=radii).to_frame()
+    assert len(model.seen().unique(dim=0)) == len(model.seen()) == 3 * 150 + frame["samples"].sum() > 5000
 
 
 def test_block_seeds_differ_in_the_32_bits_that_torch_keeps():
@@ -95,8 +95,8 @@ def test_noise_is_drawn_and_added_in_full_precision(precision):
     data, exact, coarse = at_margins([0.3], torch.float32), *(Recorder(HalfPlane(torch.float32)) for _ in range(2))
     certify(exact, data, 0.5, n=500)
     certify(coarse, data, 0.5, n=500, trainer=L.Trainer(accelerator="cpu", precision=precision, logger=False))
-    assert coarse.seen().dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
-    assert torch.equal(coarse.seen(), exact.seen().to(coarse.seen().dtype))
+    assert coarse.counted[-1].dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
+    assert torch.equal(coarse.counted[-1], exact.counted[-1].to(coarse.counted[-1].dtype))
 
 
 def test_half_precision_examples_get_full_precision_noise():

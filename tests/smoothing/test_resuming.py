@@ -42,7 +42,7 @@ def test_a_half_written_last_row_costs_only_that_row():
         assert len(Certificates.read(OUT)) == 6
     model = Recorder(small_mlp())
     run(model=model, batch_size=64)
-    assert 500 <= len(model.seen()) < 510
+    assert len(model.seen()) == 500
     assert OUT.read_text().splitlines()[:-1] == whole.splitlines()[:-1]
 
 
@@ -101,9 +101,9 @@ def test_someone_elses_file_is_left_alone(text):
 
 def test_a_newer_format_is_refused_by_name():
     run()
-    OUT.write_text(OUT.read_text().replace("format=1", "format=2"))
+    OUT.write_text(OUT.read_text().replace("format=2", "format=3"))
     for use in (run, lambda: Certificates.read(OUT)):
-        with pytest.raises(DataError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(DataError, match=r"format version 3.*Upgrade"):
             use()
 
 

@@ -72,7 +72,7 @@ def test_early_stopping_is_false_less_often_than_failure_prob(p):
 
 def test_the_same_looks_at_full_failure_prob_would_fail_that_simulation(monkeypatch):
     honest = statistics.looks
-    monkeypatch.setattr(statistics, "looks", lambda n, p, early: [(size, p) for size, _ in honest(n, p, early=early)])
+    monkeypatch.setattr(statistics, "looks", lambda n, p, **how: [(size, p) for size, _ in honest(n, p, **how)])
     rng, settings = np.random.default_rng(0), Settings(sigma=1.0, n=51_200, failure_prob=0.05, radii=(1.0,))
     results = [certify_example(0, 0, partial(coin, rng, 0.8413), settings)[None] for _ in range(500)]
     assert np.mean([row.radius > 1.0 for row in results]) > 0.1
