@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_dfdl.auditing import audit
     from lightning_dfdl.card import CARDReasoner, ClauseSet
+    from lightning_dfdl.core.batch import RuleBatch
+    from lightning_dfdl.core.loss import RuleLoss
+    from lightning_dfdl.core.metric import RuleAdherence
+    from lightning_dfdl.data.supply import RuleLoader
     from lightning_dfdl.errors import DFDLError, DFDLWarning
     from lightning_dfdl.rules import AnyOf, Never, Rule, RuleSet, Unchanged
     from lightning_dfdl.smoothing import Certificates, SmoothedClassifier, certify
-    from lightning_dfdl.training import DomainFaithfulCallback, RuleAdherence, RuleAugmentDataModule
+    from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
     from lightning_dfdl.tuning import search
 
 __version__ = "0.1.0"
@@ -28,6 +32,9 @@ __all__ = [
     "Rule",
     "RuleAdherence",
     "RuleAugmentDataModule",
+    "RuleBatch",
+    "RuleLoader",
+    "RuleLoss",
     "RuleSet",
     "SmoothedClassifier",
     "Unchanged",
@@ -39,10 +46,14 @@ __all__ = [
 _EXPORTS = {
     "auditing": ["audit"],
     "card": ["CARDReasoner", "ClauseSet"],
+    "core.batch": ["RuleBatch"],
+    "core.loss": ["RuleLoss"],
+    "core.metric": ["RuleAdherence"],
+    "data.supply": ["RuleLoader"],
     "errors": ["DFDLError", "DFDLWarning"],
     "rules": ["AnyOf", "Never", "Rule", "RuleSet", "Unchanged"],
     "smoothing": ["Certificates", "SmoothedClassifier", "certify"],
-    "training": ["DomainFaithfulCallback", "RuleAdherence", "RuleAugmentDataModule"],
+    "training": ["DomainFaithfulCallback", "RuleAugmentDataModule"],
     "tuning": ["search"],
 }
 

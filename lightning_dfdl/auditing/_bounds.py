@@ -6,8 +6,8 @@ import numpy as np
 from scipy import special
 
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules._adherence import OBEYED, ROWS, Tally
-from lightning_dfdl.rules._outputs import Ints
+from lightning_dfdl.rules.adherence import OBEYED, ROWS, Tally
+from lightning_dfdl.rules.space import Ints
 
 
 def check_confidence(confidence: float) -> None:
@@ -28,12 +28,12 @@ def interval(tally: Tally, counts: Ints, number: int, confidence: float) -> tupl
     A soft rule's adherence, 1 - TV, is the sum over its concepts of min(stated, frequency). That rises with each
     frequency, so Clopper-Pearson bounds on them, with Bonferroni's correction, bound it.
     """
-    own, demands = tally.of_rule(counts, number), tally.demands[number]
+    own = tally.of_rule(counts, number)
     rows = int(own[ROWS])
     if rows == 0:
         return math.nan, math.nan
     soft = [(stated[stated > 0], seen[stated > 0]) for stated, seen in tally.distributions(counts, number)]
-    hard = bool(demands.some_of or demands.unchanged or demands.none_of.any())
+    hard = len(tally.terms[number]) > len(tally.soft[number])
     miss = (1 - confidence) / (hard + sum(len(stated) for stated, _ in soft))
     pieces = [_clopper_pearson(int(own[OBEYED]), rows, miss)] if hard else []
     for stated, seen in soft:

@@ -11,42 +11,27 @@ import pandas as pd
 from lightning_dfdl.auditing._bounds import interval
 from lightning_dfdl.auditing.coverage import label_counts
 from lightning_dfdl.auditing.result import Audit
-from lightning_dfdl.rules._adherence import LABELS_ON, ROWS, Tally
-from lightning_dfdl.rules._outputs import Bools, Floats, Ints, OutputSpace
+from lightning_dfdl.rules.adherence import LABELS_ON, ROWS, Tally
 from lightning_dfdl.rules.consequences import describe_all
+from lightning_dfdl.rules.predictions import Predictions
 from lightning_dfdl.rules.rule import parts
 from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.space import Bools, Floats, Ints, OutputSpace
+from lightning_dfdl.rules.targets import as_predictions, by_name, read_targets
+from lightning_dfdl.rules.terms import obeyed
 
 _EXAMPLE_LENGTH = 500
 
 
-def _free_of_nan(rows: Floats) -> Bools:
-    return np.asarray(~np.isnan(rows).any(axis=1))
+def of_labels(labels: Sequence[Any], space: OutputSpace) -> Predictions:
+    """Read predictions that are given as targets are."""
+    read = read_targets(space, by_name(space, labels))
+    return as_predictions(space, read) if read.ndim == 1 else space.predictions(read, logits=False)
 
 
-class Predictions(NamedTuple):
-    """Which atoms are on in each row, which rows are free of NaN, and in regression the values."""
-
-    on: Bools
-    valid: Bools
-    values: Floats
-
-    @classmethod
-    def of_outputs(cls, outputs: Floats, space: OutputSpace) -> "Predictions":
-        """Read a model's (rows, width) outputs."""
-        return cls(space.predict(outputs), _free_of_nan(outputs), outputs[:, 0])
-
-    @classmethod
-    def of_labels(cls, labels: Sequence[Any], space: OutputSpace) -> "Predictions":
-        """Read predictions that are given as targets are."""
-        read = space.read_targets(space.by_name(labels))
-        on = read > space.threshold if space.multilabel else space.labelled_as(read)
-        return cls(on, _free_of_nan(read), read[:, 0])
-
-    @classmethod
-    def joined(cls, batches: Sequence["Predictions"]) -> "Predictions":
-        """Put batches end to end."""
-        return cls(*map(np.concatenate, zip(*batches, strict=True)))
+def joined(batches: Sequence[Predictions]) -> Predictions:
+    """Put batches end to end."""
+    return Predictions(*map(np.concatenate, list(zip(*batches, strict=True))[:3]), batches[0].kind)  # type: ignore[call-arg, arg-type]
 
 
 class Made(NamedTuple):
@@ -94,14 +79,14 @@ class Evidence:
     def _counterfactual_counts(self, tally: Tally, chosen: Bools) -> Ints:
         if self.made is None:
             return tally.zeros()
-        made, original = self.made.predictions, self.real.on[self.made.rows]
+        made, original = self.made.predictions, self.real.take(self.made.rows)
         places = np.flatnonzero(chosen[self.made.rows])
-        return tally.count(made.on, made.valid, places, self.made.numbers[places], original)
+        return tally.count(made, places, self.made.numbers[places], original)
 
     def _table(self, tally: Tally, chosen: Bools, confidence: float) -> pd.DataFrame:
         rules, each = self.rules, range(len(self.rules))
         rows, numbers = self.rows[chosen[self.rows]], self.numbers[chosen[self.rows]]
-        real = tally.count(self.real.on, self.real.valid, rows, numbers)
+        real = tally.count(self.real, rows, numbers)
         made = self._counterfactual_counts(tally, chosen)
         labels = tally.zeros() if self.targets is None else label_counts(rules, tally, self.targets, rows, numbers)
         table = {
@@ -133,34 +118,34 @@ class Evidence:
         """Return the frequencies of the predictions on a rule's rows: of its own concepts, or of the commonest."""
         if not len(on):
             return ""
-        soft = tally.demands[number].soft
+        soft = tally.soft[number]
         if soft:
-            names, shares = [*soft[0][0].concepts, "other"], next(tally.distributions(counts, number))[1] / len(on)
+            names, shares = [*soft[0].names, "other"], next(tally.distributions(counts, number))[1] / len(on)
             shown = [place for place, share in enumerate(shares) if share or place < len(names) - 1]
         else:
-            names, shares = list(self.rules._space.atoms), on.mean(axis=0)
+            names, shares = list(self.rules.compiled.space.atoms), on.mean(axis=0)
             shown = [int(place) for place in np.argsort(-shares, kind="stable")[:4] if shares[place]]
         return ", ".join(f"{names[place]} {100 * shares[place]:.3g}%" for place in shown) or "none"
 
     def _task_metrics(self) -> dict[str, float]:
-        space = self.rules._space
+        space = self.rules.compiled.space
         if self.targets is None or np.isnan(self.targets).all():
             return {}
         known = ~np.isnan(self.targets).all(axis=1)
         targets, on = self.targets[known], self.real.on[known]
         if space.regression:
-            return {"RMSE": float(np.sqrt(np.mean(np.square(self.real.values[known] - targets[:, 0]))))}
-        truth = space.labelled_as(targets)
+            return {"RMSE": float(np.sqrt(np.mean(np.square(self.real.scores[known, 0] - targets[:, 0]))))}
+        truth = as_predictions(space, targets).on
         if space.single:
             return {"accuracy": float((on & truth).any(axis=1).mean())}
         on = on & ~np.isnan(targets)
         return {"micro F1": float(2 * (on & truth).sum() / max(on.sum() + truth.sum(), 1))}
 
     def _examples(self, tally: Tally, count: int, record: Callable[[int], Any]) -> pd.DataFrame:
-        found, atoms = [], np.array(self.rules._space.atoms, dtype=object)
+        found, atoms = [], np.array(self.rules.compiled.space.atoms, dtype=object)
         for number, rule in enumerate(self.rules):
             rows = self.rows[self.numbers == number]
-            for row in rows[~tally.demands[number].obeyed_by(self.real.on[rows])][:count]:
+            for row in rows[~obeyed(tally.terms[number], self.real.take(rows))][:count]:
                 found.append(
                     (rule.name, int(row), str(record(int(row)))[:_EXAMPLE_LENGTH], ", ".join(atoms[self.real.on[row]]))
                 )

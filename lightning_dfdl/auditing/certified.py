@@ -9,25 +9,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
+from lightning_dfdl.core.outputs import OutputReader
+from lightning_dfdl.data.samples import SampleFormat, Selector
+from lightning_dfdl.data.sources import Source, named
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules._adherence import demands_of
-from lightning_dfdl.rules._outputs import OutputSpace
 from lightning_dfdl.rules.consequences import AnyOf, Never
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.rule import parts
 from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.space import OutputSpace
+from lightning_dfdl.rules.terms import obeyed
 from lightning_dfdl.smoothing import ABSTAIN, certify
-from lightning_dfdl.training._layers import scores_in
-from lightning_dfdl.training._output_kinds import SigmoidWatch
-from lightning_dfdl.training._samples import SampleFormat, Selector
-from lightning_dfdl.training._sources import Source, named
 
 _RADII_IN_SIGMAS = (0, 0.5, 1, 2)
 
 
 def check_certifiable(rules: RuleSet) -> None:
     """Refuse rules of which one predicted class cannot say whether they hold."""
-    if not rules._space.single:
+    if not rules.compiled.space.single:
         raise SetupError("Certified adherence needs a single-label classifier. Audit this model without sigma.")
     others = [rule.name for rule in rules if not all(isinstance(part, AnyOf | Never) for part in parts(rule))]
     if others:
@@ -42,8 +41,7 @@ class _ClassScores(nn.Module):
 
     def __init__(self, model: nn.Module, space: OutputSpace) -> None:
         super().__init__()
-        self.model, self._space = model, space
-        self._ends_in_sigmoid: bool | None = None
+        self.model, self._reader = model, OutputReader(space)
         self.cut = (
             space.threshold if space.outputs == "probabilities" else math.log(space.threshold / (1 - space.threshold))
         )
@@ -52,14 +50,12 @@ class _ClassScores(nn.Module):
         return f"cut={self.cut}"
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._ends_in_sigmoid is None:
-            with SigmoidWatch() as sigmoids:
-                self._ends_in_sigmoid = sigmoids.gave(scores_in(self.model(x)))
-        scores: Tensor = scores_in(self.model(x))
-        cut = self._space.threshold if self._ends_in_sigmoid else self.cut
-        scores = scores.reshape(1, -1) if len(x) == 1 and scores.ndim < 2 else scores
-        self._space.check_shape(scores.shape, len(x))
-        return F.pad(scores.reshape(-1, 1), (1, 0), value=cut) if scores.numel() == len(x) else scores
+        values, space, probabilities = self._reader.call(lambda: self.model(x), len(x))
+        return (
+            F.pad(values, (1, 0), value=space.threshold if probabilities else self.cut)
+            if values.shape[1] == 1
+            else values
+        )
 
 
 class _Covered(Dataset[Any]):
@@ -106,12 +102,12 @@ def certify_adherence(
     predict, radius = np.zeros(0, dtype=np.int64), np.zeros(0)
     if len(covered):
         certificates: Any = certify(
-            _ClassScores(model, rules._space), _Covered(source, covered), sigma, **certify_kwargs
+            _ClassScores(model, rules.compiled.space), _Covered(source, covered), sigma, **certify_kwargs
         )
         found = certificates.to_frame().sort_values("idx")
         predict, radius = found["predict"].to_numpy()[places], found["radius"].to_numpy()[places]
-    classes = np.eye(len(rules._space.atoms), dtype=bool)
-    allowed = np.stack([demands_of(rules, number).obeyed_by(classes) for number in range(len(rules))])
+    classes = np.eye(len(rules.compiled.space.atoms), dtype=bool)
+    allowed = np.stack([obeyed(terms, rules.compiled.space.decisions(classes)) for terms in rules.compiled.terms])
     obeys = (predict != ABSTAIN) & allowed[numbers, predict]
     names = [rules[number].name for number in numbers]
     return pd.DataFrame(

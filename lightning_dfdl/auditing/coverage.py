@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.rules._adherence import Demands, Tally
-from lightning_dfdl.rules._index import RowIndex
-from lightning_dfdl.rules._outputs import Bools, Floats, Ints
+from lightning_dfdl.rules.adherence import Tally
 from lightning_dfdl.rules.generators import as_rows
+from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.space import Floats, Ints
+from lightning_dfdl.rules.targets import as_predictions, read_targets
 
 
 def aligned(what: str, values: Any, rows: int) -> Any:
@@ -23,30 +24,22 @@ def aligned(what: str, values: Any, rows: int) -> Any:
     return values
 
 
-def index_of(rules: RuleSet, records: Sequence[Any], numbers: Sequence[int] | None = None) -> RowIndex:
+def index_of(
+    rules: RuleSet, records: Sequence[Any], numbers: Sequence[int] | None = None, *, precedence: bool = True
+) -> RowIndex:
     """Match a list of records. ``numbers`` are their rows in a file, for error messages."""
     if len(records) == 0:
         raise DataError("There are no rows. Give at least one.")
     by_number: Any = records if numbers is None else dict(zip(numbers, records, strict=True))
-    return RowIndex(rules, by_number.__getitem__, range(len(records)) if numbers is None else numbers, "data")
+    return RowIndex(
+        rules, by_number.__getitem__, range(len(records)) if numbers is None else numbers, "data", precedence=precedence
+    )
 
 
 def label_counts(rules: RuleSet, tally: Tally, targets: Floats, rows: Ints, numbers: Ints) -> Ints:
     """Judge the labels as a model's predictions are judged. Rows without a label do not count."""
-    known = np.asarray(~np.isnan(targets).all(axis=1))
-    return tally.count(rules._space.labelled_as(targets), known, rows[known[rows]], numbers[known[rows]])
-
-
-def _conflict(first: Demands, second: Demands, multilabel: bool) -> bool:
-    if multilabel:
-        pairs = ((first, second), (second, first))
-        return any(not (mask & ~other.none_of).any() for one, other in pairs for mask in one.some_of)
-    return not (_allowed(first) & _allowed(second)).any()
-
-
-def _allowed(demands: Demands) -> Bools:
-    supports = [masks[np.array(part.probabilities) > 0].any(axis=0) for part, masks in demands.soft]
-    return np.asarray(np.logical_and.reduce([~demands.none_of, *demands.some_of, *supports]))
+    labels = as_predictions(rules.compiled.space, targets)
+    return tally.count(labels, rows[labels.valid[rows]], numbers[labels.valid[rows]])
 
 
 def coverage(
@@ -58,7 +51,7 @@ def coverage(
     prediction could obey both. ``label_agreement`` is the adherence that the labels themselves would score.
     """
     records = as_rows(records)
-    index, tally = index_of(rules, records, row_numbers), Tally(rules)
+    index, tally = index_of(rules, records, row_numbers, precedence=False), Tally(rules)
     overlaps, conflicts = np.zeros((2, len(rules)))
     clashes: dict[tuple[int, int], bool] = {}
     for matched, count in Counter(tuple(index.rules_of(row)) for row in range(len(index))).items():
@@ -66,7 +59,7 @@ def coverage(
             overlaps[first] += count
             for second in (other for other in matched if other != first):
                 if (first, second) not in clashes:
-                    clashes[first, second] = _conflict(tally.demands[first], tally.demands[second], rules.multilabel)
+                    clashes[first, second] = not rules.compiled.agree([first, second])
                 if clashes[first, second]:
                     conflicts[first] += count
                     break
@@ -74,6 +67,6 @@ def coverage(
     frame = pd.DataFrame({"rule": [rule.name for rule in rules], "support": index.support})
     frame = frame.assign(**{name: counts / len(index) for name, counts in shares.items()})
     if targets is not None:
-        read = rules._space.read_targets(aligned("targets", targets, len(index)))
+        read = read_targets(rules.compiled.space, aligned("targets", targets, len(index)))
         frame["label_agreement"] = tally.scores(label_counts(rules, tally, read, *index.pairs()))
     return frame

@@ -13,24 +13,27 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from lightning_dfdl._namespaces import DATA_MODULES
 from lightning_dfdl.auditing._bounds import check_confidence
 from lightning_dfdl.auditing._calling import Caller, evaluating
-from lightning_dfdl.auditing._evidence import Evidence, Made, Predictions
+from lightning_dfdl.auditing._evidence import Evidence, Made, joined
 from lightning_dfdl.auditing.certified import certify_adherence, check_certifiable, summarize_adherence
 from lightning_dfdl.auditing.coverage import aligned
 from lightning_dfdl.auditing.result import Audit
+from lightning_dfdl.core.containers import shallow
+from lightning_dfdl.core.isolation import own_randomness
+from lightning_dfdl.data.loading import check_loader
+from lightning_dfdl.data.samples import SampleFormat, Selector, check_order
+from lightning_dfdl.data.sources import Source, all_dropped
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules._counterfactuals import RowRandom
 from lightning_dfdl.rules._records import read_field
 from lightning_dfdl.rules.consequences import Unchanged
+from lightning_dfdl.rules.counterfactuals import RowRandom
 from lightning_dfdl.rules.generators import as_rows
+from lightning_dfdl.rules.predictions import Predictions
 from lightning_dfdl.rules.rule import parts
-from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.training._forwarding import own_hook
-from lightning_dfdl.training._isolation import own_randomness
-from lightning_dfdl.training._loaders import check_loader
-from lightning_dfdl.training._samples import SampleFormat, Selector, check_order, shallow
-from lightning_dfdl.training._sources import Source, all_dropped
-from lightning_dfdl.training.datamodule import RuleAugmentDataModule, check_rules
+from lightning_dfdl.rules.ruleset import RuleSet, check_rules
+from lightning_dfdl.rules.targets import by_name, dense, read_targets
+from lightning_dfdl.training.datamodule import RuleAugmentDataModule
+from lightning_dfdl.training.patching.forwarding import own_hook
 
 _DRAW_FROM_ALL_ROWS = (torch_data.RandomSampler, torch_data.WeightedRandomSampler, torch_data.DistributedSampler)
 _ROWS_WORTH_A_BAR = 2_000
@@ -91,7 +94,7 @@ def audit(
         if records is not None and encode is None and counterfactuals and any(rule.counterfactual for rule in rules):
             raise SetupError("With records=, counterfactuals need encode=. Pass it, or counterfactuals=0.")
         source = Source(rules, dataset, "audited", samples, records)
-        run = _Run(source, loader, Caller(model, owner, forward, samples, rules._space))
+        run = _Run(source, loader, Caller(model, owner, forward, samples, rules.compiled.space))
         evidence = run.on_real_rows()
         evidence.made = run.on_counterfactuals(evidence, counterfactuals, seed)
         if callable(by) or isinstance(by, str | int):
@@ -183,11 +186,19 @@ class _Run:
             for samples in bar.track(batches, description="Predicting real rows"):
                 read = [source.samples.target(sample) for sample in samples]
                 predictions.append(self._predict(samples))
-                space = source.rules._space
-                targets.append(space.read_targets(space.by_name(read) if self._caller.predicts_labels else read))
-        self._caller.check_kind()
+                space = source.rules.compiled.space
+                targets.append(
+                    dense(
+                        space,
+                        read_targets(space, by_name(space, read))
+                        if self._caller.predicts_labels
+                        else source.read_targets(read),
+                    )
+                )
+        if doubt := self._caller.reader.doubt(term for terms in source.rules.compiled.terms for term in terms):
+            warnings.warn(doubt, DFDLWarning, stacklevel=3)
         assert source.index is not None
-        return Evidence(source.rules, Predictions.joined(predictions), *source.index.pairs(), np.concatenate(targets))
+        return Evidence(source.rules, joined(predictions), *source.index.pairs(), np.concatenate(targets))
 
     def on_counterfactuals(self, evidence: Evidence, limit: int, seed: int) -> Made:
         source, drawing, random = self._source, self._source.counterfactuals, RowRandom(seed)
@@ -210,12 +221,12 @@ class _Run:
                 sample = source.dataset[row]
                 new = drawing.make(number, source.record(row, sample), random.at(0, row, number), f"audited row {row}")
                 dropped[number] += new is None
-                if new is not None:
+                if new is not None and not new.overruled:
                     pairs.append((row, number))
                     yield source.samples.with_counterfactual(sample, new)
 
         again = np.array([row for row, _ in resampled], dtype=np.int64)
-        predictions = [Predictions._make(column[again] for column in evidence.real)]
+        predictions = [evidence.real.take(again)]
         with progress_bar(enabled=len(wanted) >= _ROWS_WORTH_A_BAR) as bar:
             predictions += map(
                 self._predict, _batches(made(bar.track(wanted, description="Predicting counterfactuals")), self._size)
@@ -225,4 +236,4 @@ class _Run:
             source.rules[n].name for n in sorted(set(np.flatnonzero(dropped).tolist()) - set(numbers.tolist()))
         ]:
             warnings.warn(all_dropped(lost, "it is not measured"), DFDLWarning, stacklevel=3)
-        return Made(Predictions.joined(predictions), origins, numbers, dropped)
+        return Made(joined(predictions), origins, numbers, dropped)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_dfdl.auditing._bounds import check_confidence
-from lightning_dfdl.auditing._evidence import Evidence, Predictions
+from lightning_dfdl.auditing._evidence import Evidence, of_labels
 from lightning_dfdl.auditing.coverage import aligned, index_of
 from lightning_dfdl.auditing.result import Audit
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.targets import by_name, dense, read_targets
 
 
 def audit_predictions(
@@ -36,13 +37,13 @@ def audit_predictions(
         row_numbers: The records' rows in their file, for error messages.
     """
     check_confidence(confidence)
-    records, space = as_rows(records), rules._space
+    records, space = as_rows(records), rules.compiled.space
     index = index_of(rules, records, row_numbers)
-    evidence = Evidence(
-        rules, Predictions.of_labels(aligned("predictions", predictions, len(index)), space), *index.pairs()
-    )
+    evidence = Evidence(rules, of_labels(aligned("predictions", predictions, len(index)), space), *index.pairs())
     evidence.targets = (
-        None if targets is None else space.read_targets(space.by_name(aligned("targets", targets, len(index))))
+        None
+        if targets is None
+        else dense(space, read_targets(space, by_name(space, aligned("targets", targets, len(index)))))
     )
     evidence.groups = None if groups is None else aligned("groups", groups, len(index))
     return evidence.audit(confidence, examples, records.__getitem__)

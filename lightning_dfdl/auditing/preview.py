@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.auditing.coverage import index_of
-from lightning_dfdl.rules._counterfactuals import Counterfactuals, Pool
+from lightning_dfdl.rules.counterfactuals import Counterfactuals, Pool
 from lightning_dfdl.rules.rule import Rule
 from lightning_dfdl.rules.ruleset import RuleSet
 

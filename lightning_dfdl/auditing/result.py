@@ -11,7 +11,7 @@ import pandas as pd
 
 from lightning_dfdl._files import StrPath, check_version, read_text, write_text
 from lightning_dfdl.errors import DataError, SetupError
-from lightning_dfdl.rules._adherence import overall
+from lightning_dfdl.rules.adherence import overall
 
 if TYPE_CHECKING:
     from lightning_dfdl.smoothing import Certificates

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_dfdl.cli._options import note
 from lightning_dfdl.errors import DataError, suggester
 from lightning_dfdl.rules._file import words
-from lightning_dfdl.rules._outputs import OutputSpace
+from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.tables import Table
 from lightning_dfdl.tables.cells import NO_VALUE, printed_list
 from lightning_dfdl.tables.sheet import key

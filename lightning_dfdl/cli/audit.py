@@ -88,14 +88,14 @@ def audit(
             raise SetupError(f"{loader} returned a dict without 'loader'. Put the DataLoader under that key.")
         result = auditing.audit(load_factory(str(model)), rules=rules, **arguments)
     elif model is None:
-        found = table.outcomes(rules._space)
+        found = table.outcomes(rules.compiled.space)
         result = auditing.audit_predictions(
             records=table.records, rules=rules, row_numbers=table.numbers, **found, **shared
         )
     else:
         from torch.utils.data import DataLoader
 
-        found = table.outcomes(rules._space)
+        found = table.outcomes(rules.compiled.space)
         rows: Any = list(zip(table.records, found["targets"] or [None] * len(table.records), strict=True))
         batches = DataLoader(rows, _BATCH_SIZE, collate_fn=lambda pairs: [record for record, _ in pairs])
         result = auditing.audit(

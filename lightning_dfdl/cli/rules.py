@@ -85,7 +85,9 @@ def check(
         )
         print_table(understood)
     else:
-        summary = coverage(rules, table.records, table.outcomes(rules._space)["targets"], row_numbers=table.numbers)
+        summary = coverage(
+            rules, table.records, table.outcomes(rules.compiled.space)["targets"], row_numbers=table.numbers
+        )
         print_table(summary, f"Shares of {len(table.records):,} rows", missing="no data")
         for name in summary["rule"][summary["support"] == 0][:20]:
             options.note(f"Warning: rule {name!r} matches no row.")

@@ -1,6 +1,16 @@
 """What an expert writes: matchers, rules and counterfactual generators. Nothing here imports torch or Lightning."""
 
-from lightning_dfdl.rules.consequences import AnyOf, Never, Unchanged
+from lightning_dfdl.rules.consequences import (
+    AnyOf,
+    AtLeast,
+    AtMost,
+    Decreasing,
+    Implies,
+    Increasing,
+    Never,
+    NotTogether,
+    Unchanged,
+)
 from lightning_dfdl.rules.generators import DrawFrom, InsertWord, Perturb, SetField, SwapWithin
 from lightning_dfdl.rules.matchers import (
     Always,
@@ -20,15 +30,21 @@ from lightning_dfdl.rules.ruleset import RuleSet
 __all__ = [
     "Always",
     "AnyOf",
+    "AtLeast",
+    "AtMost",
     "Between",
     "Compare",
     "Contains",
+    "Decreasing",
     "DrawFrom",
     "Equals",
+    "Implies",
+    "Increasing",
     "InsertWord",
     "Matcher",
     "Missing",
     "Never",
+    "NotTogether",
     "OneOf",
     "Perturb",
     "Prefix",

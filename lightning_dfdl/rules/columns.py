@@ -58,7 +58,7 @@ class Columns:
         """Return one row as a record."""
         if isinstance(self.table, np.ndarray):
             return self.table[row]
-        return {field: values.item(row) for field, values in self.table.items()}
+        return {field: values[row] for field, values in self.table.items()}
 
 
 class Draws:

@@ -1,54 +1,404 @@
-"""What a rule says of the output: the values of ``Rule(then=...)``."""
+"""What a rule says of the output: the values of ``Rule(then=...)``. Each lowers itself to terms, once."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from itertools import product
+from numbers import Real
+from typing import Any, ClassVar
 
 from lightning_dfdl.errors import RuleError
 from lightning_dfdl.rules.matchers import listed
+from lightning_dfdl.rules.space import OutputSpace
+from lightning_dfdl.rules.terms import Forbidden, Range, SameDecision, Shares, Steady, Term, Trend, Wanted
 
 SUM_TOLERANCE = 1.001e-3  # so that three times 0.333 passes
+MAX_COMBINATIONS = 10_000
+Names = str | int | Iterable[str | int]
+
+
+class Consequence:
+    """Base class. A ``paired`` consequence compares two inputs, and one ``on_scores`` reads more than the decision."""
+
+    paired: ClassVar[bool] = False
+
+    @property
+    def on_scores(self) -> bool:
+        """Whether it reads probabilities or values, and not only decisions."""
+        return False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The labels and concepts that it mentions."""
+        return ()
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        """Return its terms, or raise ``RuleError`` where it has no meaning."""
+        raise NotImplementedError
+
+    def for_head(self, space: OutputSpace) -> tuple[Term, ...]:
+        """Return its terms for the concept head, a softmax whose atoms are the concepts. Most have none."""
+        return ()
+
+    def describe(self, regression: bool = False) -> str:
+        """Return it in words."""
+        raise NotImplementedError
+
+
+def _names(given: Any, what: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(str, listed(given, what))))
+
+
+def _number(value: Any, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise RuleError(f"{what} is {value!r}. Give a finite number.")
+    return float(value)
+
+
+def _tolerance(within: Any) -> float:
+    if _number(within, "within") < 0:
+        raise RuleError(f"within is {within}. Give 0 or more.")
+    return float(within)
+
+
+def _check_share(value: float, what: str, space: OutputSpace) -> None:
+    if not space.regression and not 0 <= value <= 1:
+        raise RuleError(
+            f"{what} is {value:g}, and a classifier's probabilities go from 0 to 1. Write 30% as 0.3. "
+            "For a regression, give one label and regression=True."
+        )
+
+
+def _amount(value: float, regression: bool) -> str:
+    return f"{value:.10g}" if regression or not 0 <= value <= 1 else f"{100 * value:.6g}%"
 
 
 @dataclass(frozen=True, init=False)
-class _Concepts:
+class _Concepts(Consequence):
     concepts: tuple[str, ...]
 
-    def __init__(self, *concepts: str | int | Iterable[str | int]) -> None:
-        names = listed(concepts[0] if len(concepts) == 1 else concepts, f"{type(self).__name__}()")
-        vars(self)["concepts"] = tuple(dict.fromkeys(map(str, names)))
+    def __init__(self, *concepts: Names) -> None:
+        vars(self)["concepts"] = _names(concepts[0] if len(concepts) == 1 else concepts, f"{type(self).__name__}()")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.concepts
 
 
 class AnyOf(_Concepts):
-    """The prediction is one of these concepts, no matter which."""
+    """The prediction is one of these concepts, no matter which.
+
+    Args:
+        concepts: Labels, groups of labels, or a regression's bins.
+
+    >>> AnyOf("review", "decline").describe()
+    'review or decline'
+    """
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        return (Wanted(space.atoms_of(self.concepts)),)
+
+    def for_head(self, space: OutputSpace) -> tuple[Term, ...]:
+        return (Wanted(tuple(space.concepts[name] for name in self.concepts)),)
+
+    def describe(self, regression: bool = False) -> str:
+        return " or ".join(self.concepts)
 
 
 class Never(_Concepts):
-    """The prediction is none of these concepts."""
+    """The prediction is none of these concepts.
+
+    Args:
+        concepts: Labels, groups of labels, or a regression's bins.
+
+    >>> Never("approve").describe()
+    'never approve'
+    """
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        atoms = space.atoms_of(self.concepts)
+        if not space.multilabel and len(atoms) == len(space.atoms):
+            raise RuleError("It forbids every output. Leave at least one label or bin allowed.")
+        return (Forbidden(atoms),)
+
+    def for_head(self, space: OutputSpace) -> tuple[Term, ...]:
+        covered = space.concepts_within(space.atoms_of(self.concepts))
+        return (Forbidden(covered),) if len(covered) < len(space.concepts) else ()
+
+    def describe(self, regression: bool = False) -> str:
+        return "never " + " or ".join(self.concepts)
 
 
 @dataclass(frozen=True)
-class Unchanged:
-    """The counterfactual keeps its row's label: an invariance or fairness rule."""
-
-
-@dataclass(frozen=True)
-class Distribution:
+class Distribution(Consequence):
     """A soft rule's concepts with their probabilities. Users write it as a mapping."""
 
     concepts: tuple[str, ...]
     probabilities: tuple[float, ...]
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.concepts
 
-Part = AnyOf | Never | Unchanged | Distribution
-_One = str | int | Mapping[str, float] | AnyOf | Never | Unchanged
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        sets = tuple(space.atoms_of([name]) for name in self.concepts)
+        shares = Shares(self.concepts, sets, self.probabilities)
+        if space.multilabel:  # independent labels have no shares, so one that it supports is on
+            return (Wanted(tuple(dict.fromkeys(shares.support))),)
+        if sum(map(len, sets)) > len(space.atoms_of(self.concepts)):
+            raise RuleError(
+                "Its concepts share a label, so their probabilities cannot add up. Use concepts that do not."
+            )
+        return (shares,)
+
+    def for_head(self, space: OutputSpace) -> tuple[Term, ...]:
+        return (Shares(self.concepts, tuple((space.concepts[name],) for name in self.concepts), self.probabilities),)
+
+    def describe(self, regression: bool = False) -> str:
+        return ", ".join(f"{name} {100 * p:.4g}%" for name, p in zip(self.concepts, self.probabilities, strict=True))
+
+
+@dataclass(frozen=True)
+class Unchanged(Consequence):
+    """The counterfactual is predicted as its row is: an invariance or fairness rule.
+
+    Args:
+        within: How far any label's probability, or a regression's value, may move. Without it the decision stays the
+            same, and training keeps the row's label.
+
+    >>> Unchanged(within=0.01).describe()
+    'unchanged within 1%'
+    """
+
+    within: float | None = dataclasses.field(default=None, metadata={"added": True})
+    paired = True
+
+    def __post_init__(self) -> None:
+        if self.within is not None:
+            vars(self)["within"] = _tolerance(self.within)
+
+    @property
+    def on_scores(self) -> bool:
+        return self.within is not None
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        if self.within is not None:
+            _check_share(self.within, "within", space)
+            return (Steady(self.within),)
+        if not space.atoms:
+            raise RuleError("Unchanged() compares bins, and this regression has none. Give Unchanged(within=...).")
+        return (SameDecision(),)
+
+    def for_head(self, space: OutputSpace) -> tuple[Term, ...]:
+        return (SameDecision(),) if self.within is None else ()
+
+    def describe(self, regression: bool = False) -> str:
+        return "unchanged" if self.within is None else f"unchanged within {_amount(self.within, regression)}"
+
+
+@dataclass(frozen=True)
+class _OnScore(Consequence):
+    concept: str
+
+    @property
+    def on_scores(self) -> bool:
+        return True
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.concept,)
+
+
+@dataclass(frozen=True)
+class _Bound(_OnScore):
+    p: float
+    _floor: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        vars(self).update(concept=str(self.concept), p=_number(self.p, f"The bound of {type(self).__name__}"))
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        atoms = space.scored_atoms(self.concept)
+        _check_share(self.p, f"The bound of {type(self).__name__}", space)
+        return (Range(atoms, self.p, math.inf) if self._floor else Range(atoms, -math.inf, self.p),)
+
+    def describe(self, regression: bool = False) -> str:
+        return f"{self.concept} at {'least' if self._floor else 'most'} {_amount(self.p, regression)}"
+
+
+class AtLeast(_Bound):
+    """A floor on a concept's probability, or on a regression's value.
+
+    Args:
+        concept: A label or a group of labels. In regression, the label.
+        p: The least probability, from 0 to 1, or the least value.
+
+    >>> AtLeast("decline", 0.3).describe()
+    'decline at least 30%'
+    """
+
+    _floor = True
+
+
+class AtMost(_Bound):
+    """A ceiling on a concept's probability, or on a regression's value.
+
+    Args:
+        concept: A label or a group of labels. In regression, the label.
+        p: The greatest probability, from 0 to 1, or the greatest value.
+
+    >>> AtMost("dose", 40).describe(regression=True)
+    'dose at most 40'
+    """
+
+    _floor = False
+
+
+@dataclass(frozen=True)
+class Direction(_OnScore):
+    """What ``Increasing`` and ``Decreasing`` share."""
+
+    field: Any = None
+    _: KW_ONLY
+    over: tuple[float, float] | None = None
+    within: float = 0.01
+    paired = True
+    sign: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        vars(self).update(concept=str(self.concept), within=_tolerance(self.within))
+        if self.over is None:
+            return
+        if self.field is None:
+            raise RuleError("over= is the range of a field, and none is named. Give the field, or leave over= out.")
+        ends = tuple(_number(end, "An end of over=") for end in listed(self.over, "over="))
+        if len(ends) != 2 or not ends[0] < ends[1]:
+            raise RuleError(f"over is {self.over!r}. Give (low, high) with low < high.")
+        vars(self)["over"] = ends
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        _check_share(self.within, "within", space)
+        return (Trend(space.scored_atoms(self.concept), self.sign, self.within),)
+
+    def describe(self, regression: bool = False) -> str:
+        words = [self.concept, "increases" if self.sign > 0 else "decreases"]
+        words += [] if self.field is None else [f"with {self.field}"]
+        words += [] if self.over is None else [f"from {self.over[0]:.10g} to {self.over[1]:.10g}"]
+        return " ".join(words + ([] if self.within == 0.01 else [f"within {_amount(self.within, regression)}"]))
+
+
+class Increasing(Direction):
+    """A concept's probability, or a regression's value, never falls as a field grows and the rest is held fixed.
+
+    Args:
+        concept: A label or a group of labels. In regression, the label.
+        field: A numeric field of the record. Without one, it never falls from a row to the rule's counterfactual.
+        over: The field's ``(low, high)``. Defaults to its range in the data.
+        within: The largest fall that still obeys.
+
+    >>> Increasing("default", "months_late").describe()
+    'default increases with months_late'
+    """
+
+    sign = 1
+
+
+class Decreasing(Direction):
+    """A concept's probability, or a regression's value, never rises as a field grows and the rest is held fixed.
+
+    Args:
+        concept: A label or a group of labels. In regression, the label.
+        field: A numeric field of the record. Without one, it never rises from a row to the rule's counterfactual.
+        over: The field's ``(low, high)``. Defaults to its range in the data.
+        within: The largest rise that still obeys.
+
+    >>> Decreasing("default", "income", over=(0, 200_000)).describe()
+    'default decreases with income from 0 to 200000'
+    """
+
+    sign = -1
+
+
+def _combinations(part: Consequence, labels: Sequence[str], then: Sequence[str], space: OutputSpace) -> Iterable[Term]:
+    """A group is on when any of its labels is, so each choice of one label from each group is a term."""
+    if not space.multilabel:
+        raise RuleError(
+            f"{type(part).__name__} relates several labels of one row, and this model predicts only one. "
+            "Pass multilabel=True, or use AnyOf or Never."
+        )
+    groups, wanted = [space.atoms_of([name]) for name in labels], space.atoms_of(then)
+    if math.prod(map(len, groups)) > MAX_COMBINATIONS:
+        raise RuleError(f"Its groups make over {MAX_COMBINATIONS:,} combinations of labels. Name smaller groups.")
+    return dict.fromkeys(Wanted(wanted, tuple(sorted(set(given)))) for given in product(*groups))
+
+
+@dataclass(frozen=True, init=False)
+class Implies(Consequence):
+    """In a multi-label task: if all of ``labels`` are on, one of ``then`` is.
+
+    Args:
+        labels: One label or group, or several.
+        then: One label or group, or several.
+
+    >>> Implies("kinase", "enzyme").describe()
+    'kinase implies enzyme'
+    """
+
+    labels: tuple[str, ...]
+    then: tuple[str, ...]
+
+    def __init__(self, labels: Names, then: Names) -> None:
+        vars(self).update(labels=_names(labels, "The `labels` of Implies"), then=_names(then, "The `then` of Implies"))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.labels, *self.then)
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        return tuple(_combinations(self, self.labels, self.then, space))
+
+    def describe(self, regression: bool = False) -> str:
+        return f"{' with '.join(self.labels)} implies {' or '.join(self.then)}"
+
+
+@dataclass(frozen=True, init=False)
+class NotTogether(Consequence):
+    """In a multi-label task: not all of these are on.
+
+    Args:
+        labels: Two or more labels or groups.
+
+    >>> NotTogether("warfarin", "aspirin").describe()
+    'never warfarin with aspirin'
+    """
+
+    labels: tuple[str, ...]
+
+    def __init__(self, *labels: Names) -> None:
+        vars(self)["labels"] = _names(labels[0] if len(labels) == 1 else labels, "NotTogether()")
+        if len(self.labels) < 2:
+            raise RuleError(f"NotTogether names only {self.labels[0]!r}. Give two or more labels, or use Never.")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.labels
+
+    def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        return tuple(_combinations(self, self.labels, (), space))
+
+    def describe(self, regression: bool = False) -> str:
+        return "never " + " with ".join(self.labels)
+
+
+Part = Consequence
+_One = str | int | Mapping[str, float] | Consequence
 Then = _One | Sequence[_One]
 
 
-def parts_of(then: Any) -> tuple[Part, ...]:
+def parts_of(then: Any) -> tuple[Consequence, ...]:
     """Check a ``then``, and return it in one form: an exact rule is ``AnyOf`` a single concept."""
-    if isinstance(then, AnyOf | Never | Unchanged):
+    if isinstance(then, Consequence):
         return (then,)
     if isinstance(then, str | int):
         return (AnyOf(then),)
@@ -57,8 +407,8 @@ def parts_of(then: Any) -> tuple[Part, ...]:
     if isinstance(then, list | tuple) and then:
         return tuple(part for member in then for part in parts_of(member))
     raise RuleError(
-        f"`then` is {then!r}. Give a concept, a mapping of concepts to probabilities, AnyOf(...), Never(...), "
-        "Unchanged(), or a list of these."
+        f"`then` is {then!r}. Give a concept, a mapping of concepts to probabilities, a consequence such as "
+        "AnyOf(...), Never(...) or Unchanged(), or a list of these."
     )
 
 
@@ -75,14 +425,6 @@ def _distribution(stated: Mapping[Any, Any]) -> Distribution:
     )
 
 
-def describe_all(parts: Sequence[Part]) -> str:
+def describe_all(parts: Sequence[Consequence], regression: bool = False) -> str:
     """Return consequences in words."""
-    return " and ".join(map(_describe, parts))
-
-
-def _describe(part: Part) -> str:
-    if isinstance(part, Unchanged):
-        return "unchanged"
-    if isinstance(part, Distribution):
-        return ", ".join(f"{name} {100 * p:.4g}%" for name, p in zip(part.concepts, part.probabilities, strict=True))
-    return ("never " if isinstance(part, Never) else "") + " or ".join(part.concepts)
+    return " and ".join(part.describe(regression) for part in parts)

@@ -313,7 +313,9 @@ class Perturb(FieldEdit):
     def _edited(self, value: Any, rng: np.random.Generator) -> Any:
         if value is None or type(value).__name__ == "NAType" or (isinstance(value, str) and not value.strip()):
             return _DECLINED
-        old = np.asarray(number_of(value) if isinstance(value, str) else value)
+        old = np.asarray(
+            number_of(value) if isinstance(value, str) else value.cpu() if hasattr(value, "cpu") else value
+        )
         new = _moved(old, rng.normal(0.0, self.scale, old.shape))
         if hasattr(value, "new_tensor"):
             return value.new_tensor(new)

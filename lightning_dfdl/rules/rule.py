@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
-from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules.consequences import Part, Then, Unchanged, parts_of
+from lightning_dfdl.errors import RuleError, suggest
+from lightning_dfdl.rules.consequences import Consequence, Direction, Then, parts_of
+
+LEVELS = ("must", "should", "hint")
+MUST_TARGET = 0.995
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,14 +21,21 @@ class Rule:
     Args:
         name: Identifies the rule in logs, errors and reports.
         when: A function of a record, or a declarative matcher.
-        then: A concept, a mapping of concepts to probabilities, ``AnyOf``, ``Never``, ``Unchanged``, or a list of
-            these, whose loss terms are summed.
+        then: A concept, a mapping of concepts to probabilities, a consequence such as ``Never``, ``AtLeast`` or
+            ``Increasing``, or a list of these, whose loss terms are summed.
         counterfactual: ``fn(record, rng)``, which returns a new record or ``None`` to decline. Without one, a
             training or unlabelled record of the same input concept is resampled.
         applies_to: The rows for which the rule can be drawn. Defaults to the generator's own setting, to ``"all"``
             for a plain function, and to ``"matching"`` for resampling.
         source: Where the rule comes from. Reports show it.
         notes: Further columns of a rule file.
+        level: ``"must"`` for law, safety or physics, ``"should"`` for what you know, and ``"hint"`` for a rule of thumb
+            that may be wrong. Where rules conflict on a row, the higher level stands.
+        target: The adherence to train for. The rule's weight then adapts until it is met. A must's defaults to 0.995.
+
+    >>> from lightning_dfdl.rules import Between, Never, SetField
+    >>> Rule("minors", Between(high=17, field="age"), Never("approve"), SetField("age", 17), level="must").target
+    0.995
     """
 
     name: str
@@ -35,15 +46,20 @@ class Rule:
     applies_to: Literal["matching", "all"] | None = None
     source: str = ""
     notes: Mapping[str, str] = field(default_factory=dict)
+    level: Literal["must", "should", "hint"] = "should"
+    target: float | None = None
 
     def __post_init__(self) -> None:
         try:
             self._check()
             vars(self)["_parts"] = parts_of(self.then)
+            self._check_pairs()
         except RuleError as error:
             raise RuleError(f"Rule {self.name!r}: {error}") from None
         if self.applies_to is None:
             vars(self)["applies_to"] = default_reach(self.counterfactual)
+        if self.target is None and self.level == "must":
+            vars(self)["target"] = MUST_TARGET
 
     def _check(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -54,6 +70,34 @@ class Rule:
             raise RuleError(f"`counterfactual` is {self.counterfactual!r}. Give a function fn(record, rng), or None.")
         if self.applies_to not in (None, "matching", "all"):
             raise RuleError(f"`applies_to` is {self.applies_to!r}. Give 'matching' or 'all'.")
+        if self.level not in LEVELS:
+            raise RuleError(f"`level` is {self.level!r}. {suggest(self.level, LEVELS)}")
+        if self.target is not None and not (isinstance(self.target, Real) and 0 < self.target <= 1):
+            raise RuleError(f"`target` is {self.target!r}. Give a share above 0 and up to 1, such as 0.99.")
+        if self.target is not None and self.level == "hint":
+            raise RuleError("A hint may be wrong, so it has no target. Leave `target` out, or use level='should'.")
+
+    def _check_pairs(self) -> None:
+        sweeps = {(part.field, part.over) if _sweeps(part) else None for part in parts(self)}  # type: ignore[attr-defined]
+        if sweeps != {None} and len(sweeps) > 1:
+            raise RuleError("A direction sweeps its own field. Give it a rule of its own.")
+        if sweeps != {None} and self.counterfactual is not None:
+            raise RuleError("A direction with a field makes its own counterfactuals. Leave out one of the two.")
+        if sweeps == {None} and self.counterfactual is None and any(p.paired and p.on_scores for p in parts(self)):
+            raise RuleError(
+                "It compares a row with its counterfactual, and has none. "
+                "Give a counterfactual such as SetField, or give a direction its field."
+            )
+
+
+def _sweeps(part: Consequence) -> bool:
+    return isinstance(part, Direction) and part.field is not None
+
+
+def swept(rule: Rule) -> Direction | None:
+    """Return the direction whose field a rule sweeps, if it does."""
+    first = parts(rule)[0]
+    return first if isinstance(first, Direction) and _sweeps(first) else None
 
 
 def default_reach(generator: object) -> str:
@@ -61,15 +105,15 @@ def default_reach(generator: object) -> str:
     return "matching" if generator is None else getattr(generator, "applies_to", "all")
 
 
-def parts(rule: Rule) -> tuple[Part, ...]:
+def parts(rule: Rule) -> tuple[Consequence, ...]:
     """Return the rule's consequences, checked and in one form."""
-    found: tuple[Part, ...] = vars(rule)["_parts"]
+    found: tuple[Consequence, ...] = vars(rule)["_parts"]
     return found
 
 
-def only_unchanged(rule: Rule) -> bool:
+def only_paired(rule: Rule) -> bool:
     """Return whether ``when`` speaks of the original row, and not of the counterfactual."""
-    return all(isinstance(part, Unchanged) for part in parts(rule))
+    return all(part.paired for part in parts(rule))
 
 
 def failure(rule: Rule, piece: str, where: object, error: Exception) -> RuleError:

@@ -7,14 +7,15 @@ from functools import cached_property
 from typing import Any, Literal
 
 from lightning_dfdl._files import StrPath
-from lightning_dfdl.errors import DFDLWarning, RuleError
+from lightning_dfdl.errors import DFDLWarning, RuleError, SetupError
 from lightning_dfdl.rules._file.reading import read_rules
 from lightning_dfdl.rules._file.writing import write_rules
-from lightning_dfdl.rules._fingerprint import digest, rule_digests
-from lightning_dfdl.rules._lookup import Lookup
-from lightning_dfdl.rules._outputs import OutputSpace
+from lightning_dfdl.rules.compiled import CompiledRules
+from lightning_dfdl.rules.consequences import AtLeast, AtMost, Consequence
+from lightning_dfdl.rules.fingerprint import digest
 from lightning_dfdl.rules.matchers import listed
 from lightning_dfdl.rules.rule import Rule, parts
+from lightning_dfdl.rules.space import OutputSpace, is_bin
 
 
 class RuleSet:
@@ -26,8 +27,15 @@ class RuleSet:
         concepts: Groups of labels, ``{"steer left": ["left 1", "left 2"]}``. A label in no group is its own concept.
             For regression, give one label and half-open bins, ``{"low": (0.0, 0.5)}``.
         multilabel: Whether each output is an independent yes or no.
-        threshold: The probability over which a multi-label output, or a single logit, counts as on.
-        outputs: Whether the model returns ``"logits"`` or ``"probabilities"``.
+        threshold: The probability over which a multi-label output, or the second of two labels, counts as on.
+        outputs: Whether the model returns ``"logits"`` or ``"probabilities"``. By default they are logits, unless the
+            model is seen to end in a sigmoid or a softmax.
+        regression: Whether the one label is a number. By default it is if it has bins, or if rules read only its score.
+
+    >>> from lightning_dfdl.rules import Contains
+    >>> rules = RuleSet([Rule("prize", Contains("prize"), "spam")], labels=["ham", "spam"])
+    >>> rules.match("You won a prize")
+    [True]
     """
 
     def __init__(
@@ -38,25 +46,35 @@ class RuleSet:
         *,
         multilabel: bool = False,
         threshold: float = 0.5,
-        outputs: Literal["logits", "probabilities"] = "logits",
+        outputs: Literal["logits", "probabilities"] | None = None,
+        regression: bool | None = None,
     ) -> None:
         self._rules = (rules,) if isinstance(rules, Rule) else tuple(rules)
         _check_members(self._rules)
         self.labels = _label_names(labels)
         self.concepts = {str(name): members for name, members in (concepts or {}).items()}
-        self.multilabel, self.threshold, self.outputs = multilabel, threshold, outputs
-        named = (name for rule in self._rules for part in parts(rule) for name in getattr(part, "concepts", ()))
-        self._space = OutputSpace(
-            self.labels, self.concepts, named, multilabel=multilabel, threshold=threshold, outputs=outputs
+        self.multilabel, self.threshold, self.outputs = multilabel, threshold, outputs or "logits"
+        consequences = [part for rule in self._rules for part in parts(rule)]
+        guessed = regression is None and not (multilabel or self.concepts) and self.outputs == "logits"
+        if guessed and (regression := threshold == 0.5 and reads_a_number(self.labels, consequences)):
+            _question_regression(self.labels[0], consequences)
+        if (
+            regression is False
+            and any(map(is_bin, self.concepts.values()))
+            and len(self.labels) == 1
+            and not multilabel
+        ):
+            raise RuleError("`concepts` holds a regression's bins, and regression=False. Leave one of them out.")
+        space = OutputSpace(
+            self.labels,
+            self.concepts,
+            (name for part in consequences for name in part.names),
+            multilabel=multilabel,
+            threshold=threshold,
+            outputs=outputs,
+            regression=bool(regression),
         )
-        problems = [
-            f"Rule {rule.name!r}: {problem}"
-            for rule in self._rules
-            for part in parts(rule)
-            for problem in self._space.problems_of(part)
-        ]
-        if problems:
-            raise RuleError("\n".join(problems))
+        self.compiled = CompiledRules(self._rules, space)
 
     @classmethod
     def from_file(
@@ -67,7 +85,8 @@ class RuleSet:
         *,
         multilabel: bool = False,
         threshold: float = 0.5,
-        outputs: Literal["logits", "probabilities"] = "logits",
+        outputs: Literal["logits", "probabilities"] | None = None,
+        regression: bool | None = None,
         encoding: str | None = None,
     ) -> "RuleSet":
         """Read a CSV, TSV, XLSX, YAML or JSON rule file. It runs no code, and its error lists every problem by cell."""
@@ -75,7 +94,15 @@ class RuleSet:
         found = read_rules(path, labels, concepts or {}, multilabel=multilabel, encoding=encoding)
         for doubt in found.checked():
             warnings.warn(f"{path}, {doubt}", DFDLWarning, stacklevel=2)
-        return cls(found.rules, labels, concepts, multilabel=multilabel, threshold=threshold, outputs=outputs)
+        return cls(
+            found.rules,
+            labels,
+            concepts,
+            multilabel=multilabel,
+            threshold=threshold,
+            outputs=outputs,
+            regression=regression,
+        )
 
     def to_file(self, path: StrPath) -> None:
         """Write the rules in the format that the suffix names. A rule that a file cannot hold is refused by name."""
@@ -94,22 +121,37 @@ class RuleSet:
         return f"RuleSet({len(self)} rules, {len(self.labels)} labels)"
 
     @cached_property
-    def _lookup(self) -> Lookup:
-        return Lookup(self._rules)
-
-    @cached_property
-    def _digests(self) -> dict[str, dict[str, str]]:
-        return {rule.name: rule_digests(rule) for rule in self._rules}
-
-    @cached_property
     def fingerprint(self) -> str:
         """A hash of all that bears on training: the rules without their sources and notes, and the output space."""
-        return digest([self._digests, self.labels, self.concepts, self.multilabel, self.threshold, self.outputs])
+        space = [self.labels, self.concepts, self.multilabel, self.threshold, self.outputs]
+        return digest([self.compiled.digests, *space, *([] if self.compiled.space.atoms else ["regression"])])
 
     def match(self, record: Any) -> list[bool]:
         """Return, for each rule in order, whether the record belongs to its input concept."""
-        found = set(self._lookup.matches(record, "the record"))
+        found = set(self.compiled.matches(record))
         return [number in found for number in range(len(self))]
+
+
+def check_rules(rules: Any) -> None:
+    """Refuse anything but a RuleSet."""
+    if not isinstance(rules, RuleSet):
+        raise SetupError(f"`rules` is a {type(rules).__name__}. Give RuleSet([...], labels=[...]).")
+
+
+def reads_a_number(labels: Sequence[str], consequences: Iterable[Consequence]) -> bool:
+    """Return whether a lone label without bins is a regression's: rules read its score, and name no decision."""
+    given = list(consequences)
+    return len(labels) == 1 and any(p.on_scores for p in given) and all(p.on_scores or p.paired for p in given)
+
+
+def _question_regression(label: str, consequences: Iterable[Consequence]) -> None:
+    if any(isinstance(part, AtLeast | AtMost) and 0 < part.p < 1 for part in consequences):
+        warnings.warn(
+            f"{label!r} is read as a regression's value, and its bounds look like probabilities. For a classifier, "
+            "name both labels, the negative first. For a regression, pass regression=True.",
+            DFDLWarning,
+            stacklevel=3,
+        )
 
 
 def _label_names(labels: Iterable[str | int]) -> tuple[str, ...]:

@@ -3,32 +3,37 @@
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
+import numpy as np
 from torch import nn
 
 from lightning_dfdl._files import check_version
 from lightning_dfdl._namespaces import Callback
-from lightning_dfdl.errors import DFDLWarning, SetupError, suggest
+from lightning_dfdl.core.hooks import patched
+from lightning_dfdl.core.layers import Layer
+from lightning_dfdl.core.loss import RuleLoss
+from lightning_dfdl.core.pooling import Pooling
+from lightning_dfdl.data.sources import PLAIN_LOOP, all_dropped, named
+from lightning_dfdl.data.supply import check_count
+from lightning_dfdl.data.units import check_outputs
+from lightning_dfdl.errors import DFDLWarning, SetupError
+from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.training._head import ConceptHead
-from lightning_dfdl.training._internals import patched
-from lightning_dfdl.training._layers import Layer
-from lightning_dfdl.training._manual import ManualStep
-from lightning_dfdl.training._objective import Objective, Weights, check_weight
-from lightning_dfdl.training._pooling import Pooler, Pooling
-from lightning_dfdl.training._reader import Access
-from lightning_dfdl.training._sources import all_dropped, named
-from lightning_dfdl.training._steps import WrappedStep
-from lightning_dfdl.training._training import AutomaticStep
-from lightning_dfdl.training._validation import ValidationStep
-from lightning_dfdl.training.datamodule import RuleAugmentDataModule, check_rules
+from lightning_dfdl.training import reports
+from lightning_dfdl.training.datamodule import Augmenter, Request, augmenter_of
+from lightning_dfdl.training.patching.automatic import AutomaticStep, TrainingStep
+from lightning_dfdl.training.patching.internals import log_now, logs_hyperparameters
+from lightning_dfdl.training.patching.manual import ManualStep
+from lightning_dfdl.training.patching.measuring import MeasuringStep
+from lightning_dfdl.training.patching.steps import Access, WrappedStep
 
-STATE_VERSION = 1
-_PLACES = ("head", "output", "both")
+STATE_VERSION = 2  # version 1 has no `weights`
 _DRAWS_TO_JUDGE = 10
+_MEASURED = {"fit": "val", "validate": "val", "test": "test"}
+_STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
 
 
 class DomainFaithfulCallback(Callback):
@@ -50,6 +55,14 @@ class DomainFaithfulCallback(Callback):
         call: Without ``forward``, which run of the last layer saw the batch, if it runs several times in a step.
         backward: Under manual optimization, which ``manual_backward`` of a step gets the rule loss, counted from 0.
         head_lr: The learning rate of the head's own Adam.
+        hardest: How many counterfactuals to make for each row. It trains on the one that costs most, the paper's
+            Eq. 5. A direction always trains on the worst pair of a sweep, of at least 9 points.
+
+    >>> import lightning as L
+    >>> from lightning_dfdl.rules import Between, Rule, SetField
+    >>> rules = RuleSet([Rule("risky", Between(low=2, field=1), "wait", SetField(1, 3.0))], labels=["wait", "treat"])
+    >>> trainer = L.Trainer(callbacks=[DomainFaithfulCallback(rules, alpha=0.2)])
+    >>> trainer.fit(model, datamodule=RuleAugmentDataModule(loader, rules))  # doctest: +SKIP
     """
 
     def __init__(
@@ -65,110 +78,116 @@ class DomainFaithfulCallback(Callback):
         call: int | None = None,
         backward: int | None = None,
         head_lr: float = 1e-3,
+        hardest: int = 1,
     ) -> None:
-        check_rules(rules)
-        if on not in _PLACES:
-            raise SetupError(f"on={on!r} is not known. {suggest(on, _PLACES)}")
+        self._loss = RuleLoss(rules, alpha, beta, on=on, layer=layer, pooling=pooling, head_lr=head_lr)
         if forward is not None and not callable(forward):
             raise SetupError(f"forward is {forward!r}. Give a function: lambda module, batch: module(batch[0]).")
         if forward is not None and call is not None:
             raise SetupError("call= picks a run of the user's step, which forward= replaces. Pass only one of them.")
         if backward is not None and backward < 0:
             raise SetupError(f"backward is {backward}. Count the step's manual_backward calls from 0.")
-        if not head_lr > 0:
-            raise SetupError(f"head_lr is {head_lr}. Give a positive learning rate.")
-        self.rules = rules
-        self._weights = Weights(
-            alpha if callable(alpha) else check_weight("alpha", alpha), check_weight("beta", beta), on
-        )
-        self._access = Access(layer, Pooler(pooling), forward, call)
-        self._backward = backward
-        self._head = ConceptHead(rules._space, head_lr)
-        self._head_is_for: weakref.ref[Any] | None = None
+        self.rules, self._hardest = rules, check_count("hardest", hardest, 1)
+        self._access = Access(forward, call, backward)
+        self._trained: weakref.ref[Any] | None = None
         self._patches: ExitStack | None = None
-        self._validation: ValidationStep | None = None
+        self._training: TrainingStep | None = None
+        self._measuring: MeasuringStep | None = None
+        self._validated: Floats | None = None
         self._warned_of: set[int] = set()
 
     @property
     def alpha(self) -> float | Callable[[int], float]:
         """The weight of the rules, or its schedule."""
-        return self._weights.alpha
+        return self._loss.alpha
 
     @property
     def beta(self) -> float:
         """The concept term's share of that weight."""
-        return self._weights.beta
+        return self._loss.beta
 
     @property
     def head(self) -> nn.Linear | None:
         """The concept head, once the first step has built it."""
-        return self._head.linear
+        return self._loss.head
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The current weight of each rule that has a target."""
+        return self._loss.weights
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_head_is_for": None, "_patches": None, "_validation": None}
+        return {**vars(self), **dict.fromkeys(("_trained", "_patches", "_training", "_measuring"))}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._restore()
-        wrapped = isinstance(trainer.datamodule, RuleAugmentDataModule)
-        if stage != "fit" and not (stage == "validate" and wrapped):
+        data, split = augmenter_of(trainer.datamodule), _MEASURED.get(stage)
+        if split is None or (stage != "fit" and data is None):
             return
-        self._check_setup(trainer, pl_module)
-        data = trainer.datamodule._dfdl
-        self._validation = ValidationStep(trainer, pl_module, data.outboxes["val"], self.rules, self._access)
-        steps: dict[str, WrappedStep] = {"val": self._validation}
-        if stage == "fit" and self.alpha != 0:
-            steps["train"] = self._training_step(trainer, pl_module, data.outboxes["train"])
+        # Measuring alone never stops a run that would work without it.
+        lenient, trains = self.alpha == 0 or split == "test", stage == "fit" and self.alpha != 0
+        if problem := self._problem(trainer, pl_module, data, [*["train"] * trains, split]):
+            if not lenient:
+                raise SetupError(problem)
+            warnings.warn(f"Adherence is not measured. {problem}", DFDLWarning, stacklevel=1)
+            return
+        assert data is not None
+        self._measuring = MeasuringStep(
+            _STEPS[split], trainer, pl_module, data.outboxes[split], self._loss, self._access, lenient=lenient
+        )
+        steps: dict[str, WrappedStep] = {split: self._measuring}
+        if trains:
+            steps["train"] = self._training = self._training_step(trainer, pl_module, data)
 
         plugin = trainer.precision_plugin
         convert = plugin.convert_input
 
         def convert_input(batch: Any) -> Any:
             """The first call to see a batch, and the last to see the very object that the loader gave."""
-            if step := steps.get("train" if trainer.training else "val"):
+            if step := steps.get("train" if trainer.training else split):
                 step.claim(batch)
             return convert(batch)
 
         self._patches = ExitStack()
         for step in steps.values():
             step.install(self._patches)
+        request = Request(frozenset(steps), frozenset([split] * lenient), self._hardest, self._loss)
         self._patches.enter_context(patched(plugin, "convert_input", convert_input))
-        self._patches.enter_context(patched(data, "carried", set(steps)))
+        self._patches.enter_context(patched(data, "request", request))
 
-    def _training_step(self, trainer: Any, module: Any, outbox: Any) -> WrappedStep:
-        if self._head_is_for is not None and self._head_is_for() is not module:
-            self._head.load_state_dict(None)
-        self._head_is_for = weakref.ref(module)
-        objective = Objective(module, self.rules, self._weights, self._access, self._head)
-        if module.automatic_optimization:
-            if self._backward:
-                raise SetupError("backward= is for manual optimization, and this module's is automatic. Leave it out.")
-            return AutomaticStep(trainer, module, outbox, objective)
-        return ManualStep(trainer, module, outbox, objective, self._backward)
+    def _training_step(self, trainer: Any, module: Any, data: Augmenter) -> TrainingStep:
+        if self._trained is not None and self._trained() is not module:
+            self._loss.set_extra_state({"head": None, "weights": None, "updates": 0})
+        self._trained, self._validated = weakref.ref(module), None
+        if module.automatic_optimization and self._access.backward:
+            raise SetupError("backward= is for manual optimization, and this module's is automatic. Leave it out.")
+        kind = AutomaticStep if module.automatic_optimization else ManualStep
+        return kind(trainer, module, data.outboxes["train"], self._loss, self._access)
 
-    def _check_setup(self, trainer: Any, module: Any) -> None:
-        if not isinstance(trainer.datamodule, RuleAugmentDataModule):
-            raise SetupError(
+    def _problem(self, trainer: Any, module: Any, data: Augmenter | None, splits: list[str]) -> str | None:
+        if data is None:
+            return (
                 "DomainFaithfulCallback gets its counterfactuals from RuleAugmentDataModule, and the trainer has none. "
                 "Call trainer.fit(model, datamodule=RuleAugmentDataModule(data, rules))."
             )
-        theirs = trainer.datamodule._dfdl.rules
-        if theirs is not self.rules and theirs.fingerprint != self.rules.fingerprint:
-            raise SetupError("The callback and the data module hold different rules. Give both the same RuleSet.")
+        if data.rules is not self.rules and data.rules.fingerprint != self.rules.fingerprint:
+            return "The callback and the data module hold different rules. Give both the same RuleSet."
         if sum(isinstance(callback, DomainFaithfulCallback) for callback in trainer.callbacks) > 1:
-            raise SetupError("The trainer has two DomainFaithfulCallbacks. Put all the rules in one RuleSet.")
-        for name in ("training_step", "validation_step"):
+            return "The trainer has two DomainFaithfulCallbacks. Put all the rules in one RuleSet."
+        for name in (_STEPS[split] for split in splits):
             if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters:
-                raise SetupError(
+                return (
                     f"{name}(dataloader_iter) fetches its own batches, so rules cannot tell which one it is on. "
-                    f"Write it as {name}(batch, batch_idx)."
+                    f"Write it as {name}(batch, batch_idx). {PLAIN_LOOP}"
                 )
-        if "deepspeed" in type(trainer.strategy).__name__.lower():
-            raise SetupError("DeepSpeed scales and steps out of the concept head's sight. Use DDP or FSDP2.")
+        if "train" in splits and "deepspeed" in type(trainer.strategy).__name__.lower():
+            return f"DeepSpeed scales and steps out of the concept head's sight. Use DDP or FSDP2. {PLAIN_LOOP}"
+        return None
 
     def _restore(self) -> None:
         if self._patches is not None:
             self._patches.close()
-        self._patches = self._validation = None
+        self._patches = self._training = self._measuring = None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._restore()
@@ -176,37 +195,79 @@ class DomainFaithfulCallback(Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._restore()
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """TensorBoard keeps only a run's first hyperparameters, so ours join the module's in one call."""
+        ours = reports.hyperparameters(self._loss)
+        for logger in trainer.loggers if self._patches is not None else ():
+            if self._patches is not None and logs_hyperparameters(trainer):
+                self._patches.enter_context(patched(logger, "log_hyperparams", _joining(logger, ours)))
+            else:
+                logger.log_hyperparams(ours)
+
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._validation is not None:
-            self._validation.reset()
+        if self._measuring is not None:
+            self._measuring.reset()
+
+    on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._validation is not None and "val" in trainer.datamodule._dfdl.sources:
-            self._validation.log()
+        data, split = augmenter_of(trainer.datamodule), "test" if trainer.testing else "val"
+        if self._measuring is not None and data is not None and split in data.sources:
+            real, made = self._measuring.figures()
+            self._validated = None if trainer.sanity_checking else np.fmin(real, made)
+            for name, value in reports.adherence_figures(split, self.rules, real, made).items():
+                pl_module.log(name, value, sync_dist=True, add_dataloader_idx=False)
+
+    on_test_epoch_end = on_validation_epoch_end
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        outbox = trainer.datamodule._dfdl.outboxes["train"]
-        lost = {rule for rule, count in outbox.dropped.items() if _DRAWS_TO_JUDGE <= count == outbox.drawn[rule]}
+        if (data := augmenter_of(trainer.datamodule)) is None:
+            return
+        if self._training is not None:
+            figures: dict[str, Any] = {f"dfdl/{name}": value for name, value in self._training.unlogged.items()}
+            if figures := figures | reports.by_rule("dfdl/weight", self.weights):
+                log_now(trainer, figures)
+        counts = data.outboxes["train"].counts
+        lost = {rule for rule, count in counts.dropped.items() if _DRAWS_TO_JUDGE <= count == counts.drawn[rule]}
         if new := sorted(lost - self._warned_of):
             self._warned_of |= lost
             names = [self.rules[rule].name for rule in new]
             warnings.warn(all_dropped(names, "the model learns nothing from that"), DFDLWarning, stacklevel=1)
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._training is not None and trainer.is_global_zero and not trainer.fast_dev_run:
+            reports.report_targets(self._loss, self._validated)
+            if self._training.last_rows is not None:
+                check_outputs(self._training.last_rows[0].cpu().numpy(), self._training.last_rows[1])
+
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "rules": self.rules._digests, "head": self._head.state_dict()}
+        state = {"version": 1, "rules": self.rules.compiled.digests, "head": self._loss.concept_head.state_dict()}
+        adapting = self._loss.adapting
+        return state | ({"version": STATE_VERSION, "weights": adapting.state_dict()} if adapting.adapts.any() else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict.get("version"), STATE_VERSION, "The checkpoint's DomainFaithfulCallback state")
-        kept, concepts = self._head.load_state_dict(state_dict["head"]), len(self.rules._space.concepts)
-        changes = _changes(state_dict["rules"], self.rules._digests)
-        if state_dict["head"] is not None and (changes or kept < concepts):
-            changes.append(f"the concept head keeps its weights for {kept} of {concepts} concepts")
+        self._loss.adapting.load_state_dict(state_dict.get("weights"))
+        kept, concepts = self._loss.concept_head.load_state_dict(state_dict["head"]), self.rules.compiled.space.concepts
+        changes = _changes(state_dict["rules"], self.rules.compiled.digests)
+        if state_dict["head"] is not None and (changes or kept < len(concepts)):
+            changes.append(f"the concept head keeps its weights for {kept} of {len(concepts)} concepts")
         if changes:
             warnings.warn(f"The rules differ from the checkpoint's: {'; '.join(changes)}.", DFDLWarning, stacklevel=1)
 
 
+def _joining(logger: Any, ours: dict[str, Any]) -> Callable[..., Any]:
+    log = logger.log_hyperparams
+
+    def log_hyperparams(params: Any, *args: Any, **kwargs: Any) -> Any:
+        vars(logger).pop("log_hyperparams", None)  # once, so that the logger can be pickled again
+        return log({**params, **ours} if isinstance(params, Mapping) else params, *args, **kwargs)
+
+    return log_hyperparams
+
+
 def _changes(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> list[str]:
     groups = {"added": [name for name in new if name not in old], "removed": [name for name in old if name not in new]}
-    for piece in ("when", "then", "counterfactual"):
-        groups[f"changed the `{piece}` of"] = [n for n in new if n in old and new[n][piece] != old[n][piece]]
+    for piece in ("when", "then", "counterfactual", "level"):
+        groups[f"changed the `{piece}` of"] = [n for n in new if n in old and new[n].get(piece) != old[n].get(piece)]
     return [f"{what} {named(names)}" for what, names in groups.items() if names]

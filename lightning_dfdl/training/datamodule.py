@@ -2,24 +2,30 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lightning_dfdl._namespaces import OwnsLoaders
-from lightning_dfdl.errors import DFDLWarning, SetupError
-from lightning_dfdl.rules.generators import as_rows
-from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.training._batches import BatchMaker
-from lightning_dfdl.training._forwarding import Forwarding
-from lightning_dfdl.training._internals import upcoming_epoch
-from lightning_dfdl.training._loaders import Collate, Outbox, check_loader, replace_one, rule_loader
-from lightning_dfdl.training._mixing import check_mix
-from lightning_dfdl.training._samples import SampleFormat, Selector
-from lightning_dfdl.training._sources import Source, Unlabelled
+from lightning_dfdl.core.loss import RuleLoss
+from lightning_dfdl.data.batches import BatchMaker, Settings
+from lightning_dfdl.data.loading import check_loader, portable
+from lightning_dfdl.data.mixing import check_mix
+from lightning_dfdl.data.records import Records
+from lightning_dfdl.data.samples import SampleFormat, Selector
+from lightning_dfdl.data.sources import PLAIN_LOOP, Source, Unlabelled
+from lightning_dfdl.data.supply import check_count, check_encoding
+from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
+from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.rules.ruleset import RuleSet, check_rules
+from lightning_dfdl.training.patching.forwarding import Forwarding
+from lightning_dfdl.training.patching.internals import upcoming_epoch
+from lightning_dfdl.training.patching.loaders import CarryingLoader, Link, Outbox, replace_one
 
-_SPLITS = {"train": "training", "val": "validation"}
+_SPLITS = {"train": "training", "val": "validation", "test": "test"}
 
 
 class RuleAugmentDataModule(Forwarding):
@@ -36,13 +42,22 @@ class RuleAugmentDataModule(Forwarding):
             for ``(x, y)`` samples, and for mappings to every key but the target's.
         target: Picks its label in the same way. Defaults to 1 for ``(x, y)`` samples.
         records: For data that is already tokenised or scaled, ``{"train": rows, "val": rows}``: the raw rows that
-            rules read, in the data sets' order.
+            rules read, in the data sets' order, as lists, DataFrames or Hugging Face data sets. ``"test"`` is optional.
         encode: Turns a new record into a sample's inputs.
+        encode_batch: The same for many records at once, and far quicker: a fitted scikit-learn transformer, or a
+            function. Tables and dicts reach it as a DataFrame, and it returns (rows, ...) inputs.
         unlabelled: Further records that rules without a generator may resample.
         mix: The share of the user's training rows that is replaced by counterfactuals, labelled by their rule.
         seed: With the epoch and the row, fixes every draw.
         val: The validation loader, when ``data`` is a DataLoader.
         loader: Among several loaders, the key or position of the one that rules speak of. Defaults to the first.
+
+    >>> import torch
+    >>> from lightning_dfdl.rules import Between, Rule, SetField
+    >>> rules = RuleSet([Rule("risky", Between(low=2, field=1), "wait", SetField(1, 3.0))], labels=["wait", "treat"])
+    >>> data = RuleAugmentDataModule(DataLoader([(torch.zeros(2), 1)]), rules, mix=1.0)
+    >>> next(iter(data.train_dataloader()))
+    [tensor([[0., 3.]]), tensor([0])]
     """
 
     def __init__(
@@ -54,6 +69,7 @@ class RuleAugmentDataModule(Forwarding):
         target: Selector | None = None,
         records: Mapping[str, Any] | None = None,
         encode: Callable[[Any], Any] | None = None,
+        encode_batch: Any = None,
         unlabelled: Any = None,
         mix: float = 0.0,
         seed: int = 0,
@@ -62,15 +78,16 @@ class RuleAugmentDataModule(Forwarding):
     ) -> None:
         check_rules(rules)
         check_mix(mix, rules)
-        _check_data(data, seed)
+        _check_data(data)
         super().__init__(data, val)
-        self._dfdl = _Augmenter(rules, SampleFormat(inputs, target, encode), records, unlabelled, mix, seed, loader)
-        self._dfdl.arguments = {"inputs": inputs, "target": target, "records": records, "encode": encode}
+        arguments = {"inputs": inputs, "target": target, "encode": encode, "encode_batch": encode_batch}
+        self._dfdl = Augmenter(rules, arguments, records, unlabelled, mix, check_count("seed", seed, 0), loader)
 
     @property
     def dropped_counterfactuals(self) -> dict[str, int]:
         """Per rule, how many training counterfactuals were declined or failed their own ``when``."""
-        return {rule.name: self._dfdl.outboxes["train"].dropped[n] for n, rule in enumerate(self._dfdl.rules)}
+        dropped = self._dfdl.outboxes["train"].counts.dropped
+        return {rule.name: dropped[number] for number, rule in enumerate(self._dfdl.rules)}
 
     def _hook(self, name: str) -> Callable[..., Any] | None:
         hook, split = super()._hook(name), name.removesuffix("_dataloader")
@@ -79,26 +96,46 @@ class RuleAugmentDataModule(Forwarding):
         return lambda: self._dfdl.wrap(hook(), split, self.trainer)
 
 
-class _Augmenter:
-    """The wrapper's own state, kept apart from the attributes that it forwards."""
+def augmenter_of(datamodule: Any) -> "Augmenter | None":
+    """Return the state of a ``RuleAugmentDataModule``, which forwards its attributes and so has no public ones."""
+    return datamodule._dfdl if isinstance(datamodule, RuleAugmentDataModule) else None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a callback asks of the data module while it runs."""
+
+    splits: frozenset[str] = frozenset()  # those whose counterfactuals it will claim
+    lenient: frozenset[str] = frozenset()  # those in which a problem may not stop the run
+    hardest: int = 1
+    loss: RuleLoss | None = None
+
+
+class Augmenter:
+    """The wrapper's own state, kept apart from the attributes that it forwards.
+
+    Attributes:
+        arguments: Those that ``audit`` shares, as the user gave them.
+    """
 
     def __init__(
         self,
         rules: RuleSet,
-        samples: SampleFormat,
+        arguments: dict[str, Any],
         records: Mapping[str, Any] | None,
         unlabelled: Any,
         mix: float,
         seed: int,
         loader: int | str | None,
     ) -> None:
+        self.samples = SampleFormat(**arguments)
         if records is not None:
-            _check_records(records, rules, samples, unlabelled)
-        self.rules, self.samples, self.mix, self.seed, self.loader = rules, samples, mix, seed, loader
-        self.records = None if records is None else {split: as_rows(rows) for split, rows in records.items()}
-        self.unlabelled = None if unlabelled is None else as_rows(unlabelled)
-        self.arguments: dict[str, Any] = {}  # those that audit shares
-        self.carried: set[str] = set()  # the splits whose counterfactuals a callback will claim
+            records = _by_split(records)
+            check_encoding(rules, self.samples, has_pool=unlabelled is not None)
+        self.rules, self.mix, self.seed, self.loader, self.unlabelled = rules, mix, seed, loader, unlabelled
+        self.records = None if records is None else {split: Records(rows) for split, rows in records.items()}
+        self.arguments = {**arguments, "records": records}
+        self.request = Request()
         self.outboxes = {split: Outbox() for split in _SPLITS}
         self.sources: dict[str, Source] = {}
         self._pool: Unlabelled | None = None
@@ -107,31 +144,43 @@ class _Augmenter:
     def wrap(self, loaders: Any, split: str, trainer: Any) -> Any:
         """Return the loaders of a split. They are the user's very own where there is nothing to add."""
         training = split == "train"
-        if training and trainer is not None and not self.carried and not self.mix:
+        if training and trainer is not None and not self.request.splits and not self.mix:
             _warn(
                 "RuleAugmentDataModule has neither mix nor a callback, so the rules change nothing. "
                 "Add DomainFaithfulCallback(rules) to the Trainer, or set mix."
             )
-        if split not in self.carried and not (training and self.mix):
+        if split not in self.request.splits and not (training and self.mix):
             return loaders
         if self.records is not None and split not in self.records:
-            _warn("records= has no 'val' rows, so adherence is not measured in validation. Add them to log it.")
+            _warn(
+                f"records= has no {split!r} rows, so adherence is not measured in {_SPLITS[split]}. Add them to log it."
+            )
             return loaders
-        return replace_one(loaders, self.loader, partial(self._wrap_one, split=split, trainer=trainer), strict=training)
+        try:
+            return replace_one(
+                loaders, self.loader, partial(self._wrap_one, split=split, trainer=trainer), strict=training
+            )
+        except DFDLError as error:
+            if split not in self.request.lenient:
+                raise
+            _warn(f"Adherence is not measured in {_SPLITS[split]}. {error}")
+            self.sources.pop(split, None)
+            return loaders
 
     def _wrap_one(self, loader: DataLoader[Any], split: str, trainer: Any) -> DataLoader[Any]:
-        check_loader(loader)
-        rank, training = trainer.global_rank if trainer else 0, split == "train"
-        source = self._source(loader.dataset, split, progress=rank == 0)
-        mix = self.mix if training else 0.0
-        maker = BatchMaker(source, loader.collate_fn, self.seed, mix=mix, carry=split in self.carried)
-        # Validation stays at epoch 0, so that every epoch is measured on the same counterfactuals.
-        clock = partial(self._epoch, trainer) if training else int
-        return rule_loader(loader, Collate(maker, self.outboxes[split], clock), rank)
+        check_loader(loader, PLAIN_LOOP)
+        rank, training, request = trainer.global_rank if trainer else 0, split == "train", self.request
+        settings = Settings(self.seed, carry=split in request.splits, lenient=split in request.lenient)
+        if training:
+            settings = replace(settings, mix=self.mix, hardest=request.hardest if settings.carry else 1)
+        maker = BatchMaker(self._source(loader.dataset, split, progress=rank == 0), loader.collate_fn, settings)
+        clock = partial(self._clock, trainer) if training else _stopped_clock
+        return CarryingLoader.like(loader, Link(maker, self.outboxes[split], clock, rank))
 
-    def _epoch(self, trainer: Any) -> int:
+    def _clock(self, trainer: Any) -> tuple[int, Floats | None]:
         self._passes += 1
-        return self._passes - 1 if trainer is None else upcoming_epoch(trainer)
+        epoch, loss = self._passes - 1 if trainer is None else upcoming_epoch(trainer), self.request.loss
+        return epoch, loss.adapting.odds(epoch) if loss is not None and loss.adapting.adapts.any() else None
 
     def _source(self, dataset: Any, split: str, *, progress: bool) -> Source:
         if split in self.sources and self.sources[split].serves(dataset):
@@ -140,39 +189,46 @@ class _Augmenter:
         training = split == "train"
         if training and self.unlabelled is not None and self._pool is None:
             self._pool = Unlabelled(self.rules, self.unlabelled, progress)
-        records, pool = self.records and self.records[split], self._pool if training else None
+        records, pool = None if self.records is None else self.records[split], self._pool if training else None
         source = Source(self.rules, dataset, _SPLITS[split], self.samples, records, pool, progress=progress)
         if training:
-            source.check_reach()
+            source.check_for_training()
         self.sources[split] = source
         return source
+
+
+def _for_spawning(augmenter: Augmenter) -> tuple[Any, ...]:
+    arguments = {name: portable(value) for name, value in augmenter.arguments.items()}
+    return object.__new__, (Augmenter,), {**vars(augmenter), "arguments": arguments}
+
+
+ForkingPickler.register(Augmenter, _for_spawning)
+
+
+def _stopped_clock() -> tuple[int, None]:
+    """Every validation is measured on the same counterfactuals."""
+    return 0, None
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, DFDLWarning, stacklevel=3)
 
 
-def check_rules(rules: Any) -> None:
-    """Refuse anything but a RuleSet."""
-    if not isinstance(rules, RuleSet):
-        raise SetupError(f"`rules` is a {type(rules).__name__}. Give RuleSet([...], labels=[...]).")
-
-
-def _check_data(data: Any, seed: int) -> None:
+def _check_data(data: Any) -> None:
     if isinstance(data, RuleAugmentDataModule):
         raise SetupError("`data` is already a RuleAugmentDataModule. Put all the rules in one RuleSet, and wrap once.")
     several = isinstance(data, Mapping | list | tuple) or hasattr(data, "iterables")
     if not (several or isinstance(data, DataLoader | None) or hasattr(data, "train_dataloader")):
         raise SetupError(f"`data` is a {type(data).__name__}. Give a LightningDataModule or a DataLoader.")
-    if not isinstance(seed, int) or seed < 0:
-        raise SetupError(f"seed is {seed!r}. Give a whole number, 0 or more.")
 
 
-def _check_records(records: Any, rules: RuleSet, samples: SampleFormat, unlabelled: Any) -> None:
-    if not isinstance(records, Mapping) or "train" not in records or not records.keys() <= {*_SPLITS, "test"}:
+def _by_split(records: Any) -> dict[str, Any]:
+    """Hugging Face calls the second split ``validation``."""
+    splits = (
+        {"val" if key == "validation" else key: rows for key, rows in records.items()}
+        if isinstance(records, Mapping)
+        else {}
+    )
+    if "train" not in splits or not splits.keys() <= _SPLITS.keys():
         raise SetupError("records= must be a mapping: {'train': rows, 'val': rows}, where 'val' may be left out.")
-    if samples.encode is None and (unlabelled is not None or any(rule.counterfactual for rule in rules)):
-        raise SetupError(
-            "With records=, new records must be turned into model inputs. "
-            "Pass encode=, a function from one record to a sample's inputs."
-        )
+    return splits

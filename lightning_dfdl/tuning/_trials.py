@@ -15,11 +15,11 @@ from lightning.fabric import seed_everything
 from lightning_dfdl._launching import cluster_trainer
 from lightning_dfdl._namespaces import MODULES, namespace_of
 from lightning_dfdl.auditing.coverage import label_counts
+from lightning_dfdl.core.hooks import patched
+from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules._adherence import Tally
+from lightning_dfdl.rules.adherence import Tally
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
-from lightning_dfdl.training._internals import patched
-from lightning_dfdl.training._isolation import own_randomness
 from lightning_dfdl.tuning._book import Order
 from lightning_dfdl.tuning._choice import BASELINE, Choice
 from lightning_dfdl.tuning._loggers import own_runs
@@ -130,7 +130,7 @@ class Trials:
         rules, (rows, numbers) = source.rules, source.index.pairs()
         matched, places = np.unique(rows, return_inverse=True)
         with own_randomness():
-            targets = rules._space.read_targets([source.samples.target(source.dataset[int(row)]) for row in matched])
+            targets = source.read_targets([source.samples.target(source.dataset[int(row)]) for row in matched])
         tally = Tally(rules)
         scores = tally.scores(label_counts(rules, tally, targets, places, numbers))
         return {

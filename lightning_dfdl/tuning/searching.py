@@ -14,13 +14,12 @@ from optuna import distributions
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl._launching import requeuing
+from lightning_dfdl.core.loss import check_weight
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import printable
-from lightning_dfdl.rules._fingerprint import digest
-from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.fingerprint import digest
+from lightning_dfdl.rules.ruleset import RuleSet, check_rules
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
-from lightning_dfdl.training._objective import check_weight
-from lightning_dfdl.training.datamodule import check_rules
 from lightning_dfdl.tuning._book import KEY, Book
 from lightning_dfdl.tuning._choice import Choice, baseline_of, finished
 from lightning_dfdl.tuning._ranks import Ranks

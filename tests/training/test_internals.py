@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_dfdl.training import _internals as internals
+from lightning_dfdl.core import hooks
+from lightning_dfdl.training.patching import internals
 from tests.training.world import Plain, PlainStandalone, loader, trainer
 
 
@@ -35,7 +36,7 @@ def test_combined_loaders_keep_their_mode():
 
 def test_hooks_run_and_leave():
     layer, calls = nn.Linear(1, 1), []
-    with internals.hooked([layer], lambda *args: calls.append(1)):
+    with hooks.hooked([layer], lambda *args: calls.append(1)):
         layer(torch.ones(1))
     layer(torch.ones(1))
     assert calls == [1]
@@ -44,5 +45,5 @@ def test_hooks_run_and_leave():
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_the_graph_shows_checkpointing_and_parameters(reentrant):
     layer, x = nn.Linear(1, 1), torch.ones(1, requires_grad=True)
-    assert internals.uses_reentrant_checkpointing(checkpoint(layer, x, use_reentrant=reentrant)) == reentrant
-    assert internals.trained_by(layer(x.detach())) == set(layer.parameters())
+    assert hooks.uses_reentrant_checkpointing(checkpoint(layer, x, use_reentrant=reentrant)) == reentrant
+    assert hooks.trained_by(layer(x.detach())) == set(layer.parameters())

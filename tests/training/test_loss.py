@@ -7,19 +7,29 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from lightning_dfdl import AnyOf, Never, Rule, RuleSet, Unchanged
-from lightning_dfdl.training._goals import RuleCosts
+from lightning_dfdl import AnyOf, Never, Rule, RuleBatch, RuleLoss, RuleSet, Unchanged
+from lightning_dfdl.core.tracing import Reading
+from lightning_dfdl.rules.targets import read_targets
 
 P = torch.tensor([[0.1, 0.2, 0.3, 0.4]], dtype=torch.float64)
 BINS = {"labels": ["y"], "concepts": {"low": (0, 1), "mid": (1, 2), "high": (5, math.inf)}}
 log = math.log
 
 
+def on_head(rules, made, logits, term):
+    """Return a term of a head that passes its features on as its logits."""
+    loss = RuleLoss(rules, on="head")
+    loss.concept_head(logits)
+    loss.head.weight.data = torch.eye(logits.shape[1], dtype=logits.dtype)
+    return loss.combined(torch.zeros(()), 0.5, made, logits, Reading(logits, None), None)[1][term]
+
+
 def cost(where, then, scores, target=0, **space):
     """Return the cost of one row, from a batch of two in which no rule reaches the second."""
     rules = RuleSet([Rule("r", bool, then)], **{"labels": list("abcd"), **space})
-    scores = scores.repeat(2, 1).requires_grad_()
-    value = getattr(RuleCosts(rules), where)(scores, np.array([0, -1]), rules._space.read_targets([target] * 2))
+    scores, one = scores.repeat(2, 1).requires_grad_(), np.zeros(1, dtype=int)
+    made = RuleBatch(None, 2, one, one, np.ones(1), read_targets(rules.compiled.space, [target] * 2))
+    value = RuleLoss(rules)(scores, made).sum() if where == "output" else on_head(rules, made, scores, "head_loss")
     value.backward()
     assert scores.grad.isfinite().all() and not scores.grad[1].any()
     return 2 * value.item()
@@ -62,7 +72,8 @@ def test_multi_label_terms_are_divided_by_the_labels(then, expected):
 
 def test_the_multi_label_head_is_a_softmax_against_the_normalised_label_set():
     rules = RuleSet([Rule("r", bool, "a")], list("abcd"), multilabel=True)
-    value = RuleCosts(rules).concept(P.log(), rules._space.read_targets([[1, 0, 1, 0]]))
+    made = RuleBatch(None, 1, *np.zeros((3, 0), dtype=int), np.array([[1.0, 0, 1, 0]]))
+    value = on_head(rules, made, P.log(), "concept_loss")
     assert value.item() == pytest.approx(-(log(0.1) + log(0.3)) / 2 / 4)
 
 

@@ -49,11 +49,6 @@ class PerToken(Plain):
         return F.cross_entropy(self.net.out(self.net.trunk(batch[0][:, None].expand(-1, 5, -1))).mean(1), batch[1])
 
 
-class Tempered(Plain):
-    def forward(self, x):
-        return (self.net(x) * 3).softmax(dim=1)
-
-
 class OwnLoader(DataLoader):
     def __iter__(self):
         yield from super().__iter__()
@@ -99,7 +94,6 @@ REFUSED = {
         {"callback": {"on": "head"}},
         "frozen.*on='both'",
     ),
-    "probabilities taken for logits": (Tempered, {}, "outputs='probabilities'"),
     "dataloader_iter": (Fetches, {}, r"Write it as training_step\(batch, batch_idx\)"),
     "batch_size=None": (Plain, {"data": DataLoader(list(loader()), batch_size=None)}, "batch_size=None"),
     "a loader with its own iteration": (Plain, {"data": OwnLoader(TensorDataset(*rows()))}, "OwnLoader.*collate_fn"),

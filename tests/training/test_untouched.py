@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_dfdl import RuleAugmentDataModule
+from lightning_dfdl import RuleAugmentDataModule, audit
 from tests.training.test_two_ranks import RANDOM
 from tests.training.world import RULES, Net, Plain, Validated, assert_same, loader, plugin, rows, trainer
 
@@ -98,7 +98,7 @@ def observe(lr, alpha=None, workers=0, **callback):
 def test_alpha_zero_is_bit_identical_to_no_plugin(workers):
     seen, ours = observe(0.1, alpha=0, workers=workers)
     torch.testing.assert_close(seen, observe(0.1, workers=workers)[0], rtol=0, atol=0)
-    assert set(ours) == {"dfdl/val_adherence", "dfdl/val_counterfactual_adherence"}
+    assert {name.split("/")[1] for name in ours} == {"val_adherence", "val_counterfactual_adherence"}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_no_patch_or_hook_remains(fails_at):
     assert all(now is before for now, before in zip(module.buffers(), buffers, strict=True))
 
 
-def test_test_and_predict_get_the_users_own_loaders():
+def test_a_test_gains_adherence_and_nothing_else():
     class Data(L.LightningDataModule):
         held = loader()
 
@@ -161,7 +161,9 @@ def test_test_and_predict_get_the_users_own_loaders():
 
     data = RuleAugmentDataModule(Data(), RULES)
     assert data.test_dataloader() is data.predict_dataloader() is Data.held
-    assert trainer(plugin()).test(Tested(), datamodule=data) == trainer().test(Tested(), Data.held)
+    [ours], [plain] = trainer(plugin()).test(Tested(), datamodule=data), trainer().test(Tested(), Data.held)
+    assert {name: value for name, value in ours.items() if not name.startswith("dfdl/")} == plain
+    assert ours["dfdl/test_adherence"] == pytest.approx(audit(Tested(), Data.held, RULES).adherence)
 
 
 def test_a_module_keeps_its_own_loaders():

@@ -127,13 +127,22 @@ def rule_cost(logits, high, low):
     return (soft * high - (1 - p[:, 2]).log() * low).sum() / len(p)
 
 
+def with_real_statistics(trunk, real, made):
+    if not any(isinstance(layer, nn.BatchNorm1d) for layer in trunk.modules()):
+        return trunk(made)
+    first, norm, *rest = trunk
+    real, made = first(real).to(norm.weight.dtype), first(made)
+    return nn.Sequential(*rest)(
+        (made - real.mean(0)) / (real.var(0, correction=0) + norm.eps).sqrt() * norm.weight + norm.bias
+    )
+
+
 def hand_loss(net, head, x, y, on="both", alpha=ALPHA, beta=BETA, prepare=lambda x: x):
     made, high, low = edited(x)
     z = net.trunk(prepare(x))
     task = F.cross_entropy(net.out(z), y)
-    spare = {name: buffer.clone() for name, buffer in net.trunk.named_buffers()}
     with torch.random.fork_rng():
-        z_made = torch.func.functional_call(net.trunk, spare, prepare(made))
+        z_made = with_real_statistics(net.trunk, prepare(x), prepare(made))
     out_made = net.out(z_made)
     with torch.autocast(x.device.type, enabled=False):
         dtype = head.weight.dtype

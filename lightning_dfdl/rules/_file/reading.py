@@ -13,9 +13,9 @@ from lightning_dfdl.rules._file.counterfactual import parse_generator
 from lightning_dfdl.rules._file.table import COLUMNS, MAX_RULES, read_table
 from lightning_dfdl.rules._file.then import ThenReader, then_text
 from lightning_dfdl.rules._file.when import parse_field, parse_kind, parse_matcher
-from lightning_dfdl.rules._outputs import OutputSpace
 from lightning_dfdl.rules.consequences import SUM_TOLERANCE, AnyOf, Part, parts_of
 from lightning_dfdl.rules.rule import Rule
+from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.tables.numbers import parse_number
 from lightning_dfdl.tables.sheet import Problem, Sheet, key, listing, typed_cell_problem
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_dfdl.rules._counterfactuals import NO_RULE, Counterfactuals
+from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactuals
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
 from lightning_dfdl.tasks.variants.learner import Learner, labels_of, loader
 from lightning_dfdl.tasks.variants.problem import Batch, Problem

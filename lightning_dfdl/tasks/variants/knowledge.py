@@ -8,21 +8,24 @@ import torch
 from torch import Tensor
 
 from lightning_dfdl.rules import RuleSet
-from lightning_dfdl.rules._adherence import demands_of
+from lightning_dfdl.rules.terms import Wanted
 
 
 class Knowledge:
     """Each rule as sets of labels, or of bins, one of which it wants. ``Never`` and ``Unchanged`` have none."""
 
     def __init__(self, rules: RuleSet) -> None:
-        self.rules, space = rules, rules._space
-        self._sets = [demands_of(rules, number).some_of for number in range(len(rules))]
+        self.rules, space = rules, rules.compiled.space
+        self._sets = [
+            [np.isin(np.arange(len(space.atoms)), term.atoms) for term in terms if isinstance(term, Wanted)]
+            for terms in rules.compiled.terms
+        ]
         self._width = len(space.atoms)
         self.edges = torch.tensor(space.edges, dtype=torch.float32) if space.regression else None
 
     def matches(self, record: Any) -> Sequence[int]:
         """Return the numbers of the rules that a record matches."""
-        return self.rules._lookup.matches(record, "a record")
+        return self.rules.compiled.matches(record, "a record")
 
     def input_concepts(self, records: Sequence[Any]) -> Tensor:
         """Return (rows, rules) indicators."""

@@ -1,0 +1,142 @@
+"""From a batch's (row, rule, weight) entries and its logits to the cost of each entry."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import logit
+from torch import Tensor
+
+from lightning_dfdl.core.batch import RuleBatch
+from lightning_dfdl.core.containers import to_device
+from lightning_dfdl.core.costs import Literals, OneLabel, SeveralLabels, Value
+from lightning_dfdl.core.pieces import Form, PieceTable, tables_of
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules.predictions import Ints
+from lightning_dfdl.rules.space import OutputSpace
+from lightning_dfdl.rules.targets import Targets, concept_weights, dense
+from lightning_dfdl.rules.terms import SLACK, Term
+
+DECISION_MARGIN = 1.0  # in logits
+BOUND_MARGIN = 0.1
+TREND_MARGIN = 0.04
+PAIRED = (Form.TREND, Form.STEADY, Form.SAME)
+
+
+class Costed(NamedTuple):
+    """Pieces of some entries: which entry each belongs to, its cost, and for a hinge whether its row breaks it."""
+
+    entries: Ints
+    costs: Tensor
+    broken: Tensor | None = None
+
+
+def picked(log_p: Tensor, rows: Ints, columns: Ints) -> Tensor:
+    """Return single cross-entropies, ``-log_p[rows, columns]``. A label that the model masks costs much, not NaN."""
+    return -log_p.reshape(-1).index_select(0, to_device(rows * log_p.shape[1] + columns, log_p.device)).clamp(min=-1e30)
+
+
+class EntryCosts:
+    """The costs of some rules' terms on the model's own output or, with ``of_head``, on the concept head's."""
+
+    def __init__(
+        self, space: OutputSpace, terms: Sequence[Sequence[Term]], hinged: Sequence[bool], *, of_head: bool = False
+    ) -> None:
+        self._space, self._of_head = space, of_head
+        self._kind = kind = "single" if of_head else space.kind
+        self.tables = tables_of(terms, kind, hinged)
+        self.geometry: OneLabel | SeveralLabels | Value
+        if kind == "regression":
+            self.geometry = Value(torch.from_numpy(space.edges))
+        else:
+            threshold = space.threshold if space.binary or space.multilabel else 0.5
+            self.geometry = OneLabel(threshold) if kind == "single" else SeveralLabels(threshold)
+
+    def __call__(self, logits: Tensor, made: RuleBatch, before: Tensor | None = None) -> Iterator[Costed]:
+        """Yield the weighted costs of the entries' pieces, from (rows, width) logits."""
+        after = self.geometry.prepared(logits)
+        before = None if before is None else self.geometry.prepared(before)
+        for form, table in self.tables.items():
+            entries, pieces = table.select(made.rules)
+            if not len(entries):
+                continue
+            rows, weights, broken = made.rows[entries], made.weights[entries], None
+            if form is Form.PICK:
+                costs, weights = picked(after, rows, table.first_atoms[pieces]), weights * table.factors[pieces]
+            elif form is Form.LIKELIHOOD:
+                costs = self.geometry.likelihood(*self._on_sets(after, rows, table, pieces))
+                weights = weights * table.factors[pieces]
+            elif form is Form.LABEL:
+                costs = self._against_labels(after, rows, made.targets)
+            elif form not in PAIRED:
+                costs, broken = self._hinge(form, after, rows, table, pieces)
+            elif before is None:
+                raise SetupError("A rule compares two inputs. Pass before=, the model's outputs for `made.before`.")
+            else:
+                costs, broken = self._compare(form, after, before, rows, table, pieces)
+            yield Costed(entries, costs * to_device(weights, costs.device, costs.dtype), broken)
+
+    def _on_sets(self, scores: Tensor, rows: Ints, table: PieceTable, pieces: Ints) -> tuple[Tensor, Literals]:
+        atoms, signs = table.literals(pieces)
+        sets = Literals(to_device(atoms, scores.device), to_device(signs, scores.device, scores.dtype))
+        places = to_device(rows, scores.device)
+        return scores[places[:, None], sets.atoms] if self._kind == "multilabel" else scores[places], sets
+
+    def scores(self, prepared: Tensor, rows: Ints, table: PieceTable, pieces: Ints) -> Tensor:
+        """Return the log-odds of each piece's set, or a regression's values."""
+        return self.geometry.score(*self._on_sets(prepared, rows, table, pieces))
+
+    def _against_labels(self, after: Tensor, rows: Ints, targets: Targets | None) -> Tensor:
+        if targets is None:
+            raise SetupError("Unchanged() trains on each row's label. Give the RuleBatch its `targets`.")
+        if self._of_head:
+            places, concepts, shares = concept_weights(self._space, targets[rows])
+            costs = picked(after, rows[places], concepts) * to_device(shares, after.device, after.dtype)
+            return after.new_zeros(len(rows)).index_add(0, to_device(places, after.device), costs)
+        if targets.ndim == 1:
+            known = to_device(targets[rows] >= 0, after.device)
+            return picked(after, rows, np.maximum(targets[rows], 0)) * known
+        given = dense(self._space, targets[rows])
+        values, known = (to_device(a, after.device, after.dtype) for a in (np.nan_to_num(given), ~np.isnan(given)))
+        return self.geometry.against(after[to_device(rows, after.device)], values, known)
+
+    def _hinge(self, form: Form, after: Tensor, rows: Ints, table: PieceTable, pieces: Ints) -> tuple[Tensor, Tensor]:
+        """Each hinge aims a little past its rule. A regression has no unit of its own in which to say how far."""
+        regression = self._kind == "regression"
+        if form is Form.DECISION:
+            margin = self.geometry.margin(*self._on_sets(after, rows, table, pieces))
+            return (DECISION_MARGIN * (not regression) - margin).relu(), ~(margin > 0)
+        limits = table.limits[pieces] if regression else logit(np.clip(table.limits[pieces], SLACK, 1 - SLACK))
+        sign, edge = self._beside(after, table.factors[pieces], limits)
+        margin = sign * (self.scores(after, rows, table, pieces) - edge)
+        return (BOUND_MARGIN * (not regression) - margin).relu(), ~(margin >= 0)
+
+    def _compare(
+        self, form: Form, after: Tensor, before: Tensor, rows: Ints, table: PieceTable, pieces: Ints
+    ) -> tuple[Tensor, Tensor]:
+        """Half the tolerance is free. A probability moves by at most a quarter of what its logit does."""
+        geometry, regression = self.geometry, self._kind == "regression"
+        sign, within = self._beside(after, table.factors[pieces], table.limits[pieces])
+        free = within * (0.5 if regression else 2.0)
+        if form is Form.TREND:
+            end, start = (self.scores(side, rows, table, pieces) for side in (after, before))
+            costs = (sign * (start - end) - free + TREND_MARGIN * (not regression)).relu()
+            return costs, ~(sign * (geometry.natural(start) - geometry.natural(end)) <= within + SLACK)
+        places = to_device(rows, after.device)
+        after, before = after[places], before[places]
+        same = form is Form.SAME
+        broken = geometry.differs(after, before) if same else ~(geometry.shift(after, before) <= within + SLACK)
+        return geometry.apart(after, before, free), broken
+
+    @staticmethod
+    def _beside(scores: Tensor, *arrays: Any) -> tuple[Tensor, ...]:
+        return to_device(np.stack(arrays), scores.device, scores.dtype).unbind()
+
+
+def summed(like: Tensor, parts: Sequence[tuple[Ints, Tensor]], count: int) -> Tensor:
+    """Return (count,) sums of values by their owners. With no values it still depends on ``like``, as DDP needs."""
+    total = like.new_zeros(count) if parts else like[:0].sum().expand(count)
+    for owners, values in parts:
+        total = total.index_add(0, to_device(owners, like.device), values)
+    return total

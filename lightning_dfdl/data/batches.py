@@ -1,0 +1,261 @@
+"""The collate function that builds counterfactuals beside the user's batch, in the loader's workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from lightning_dfdl.core.batch import RuleBatch
+from lightning_dfdl.core.containers import cloned, has_rows, leaves, shallow
+from lightning_dfdl.core.isolation import own_randomness
+from lightning_dfdl.data.blending import Collate, blends_rows, collated_apart
+from lightning_dfdl.data.drawing import Drawn, Row, RowDrawer
+from lightning_dfdl.data.mixing import drawn_target
+from lightning_dfdl.data.records import encoded
+from lightning_dfdl.data.samples import check_order
+from lightning_dfdl.data.sources import Source
+from lightning_dfdl.data.whole import ColumnDrawer, NotWhole
+from lightning_dfdl.errors import DFDLError, SetupError
+from lightning_dfdl.rules.columns import Columns
+from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, RowRandom
+from lightning_dfdl.rules.predictions import Ints
+
+_BATCHES_CHECKED, _CHECKED_AGAIN_AFTER = 20, 64
+_ORIGIN = 0x9E3779B97F4A7C15  # sets the rows of the ranks and workers of a stream far apart
+
+
+@dataclass
+class Notes:
+    """What the main process learns of a batch beside its counterfactuals."""
+
+    drawn: Drawn | None = None
+    problem: str | None = None  # why there are no counterfactuals, where that may not stop the run
+    samples: list[list[Any]] | None = None  # of each try, where their batches differ in shape
+    apart: bool = False
+    real_rows: int = 0  # those after them are a DistributedSampler's padding
+
+
+class Prepared(NamedTuple):
+    """What crosses from a worker. A NamedTuple, so that ``pin_memory`` reaches every batch."""
+
+    batch: Any
+    made: RuleBatch | None
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How one split's batches are made. Without ``carry`` only ``mix`` is applied and nothing goes beside them."""
+
+    seed: int = 0
+    mix: float = 0.0
+    hardest: int = 1
+    carry: bool = True
+    lenient: bool = False
+
+
+class BatchMaker:
+    """Collates the user's batch, and full-size counterfactual ones in which unreached rows stand as they are."""
+
+    def __init__(self, source: Source, collate: Collate, settings: Settings) -> None:
+        self.source, self.collate, self._settings = source, collate, settings
+        self._by_row = RowDrawer(source, settings.seed, settings.hardest)
+        self.restart()
+        self._mix_random = RowRandom(settings.seed, 3)
+        self._wants_before = bool(source.rules.compiled.compares.any()) and not source.measuring
+        self._batches, self._blends = 0, False
+        # Both are moved to shared memory when there are workers.
+        self.epoch, self.odds = torch.zeros((), dtype=torch.int64), torch.ones(len(source.rules), dtype=torch.float64)
+
+    def restart(self) -> None:
+        """Take up the source's index."""
+        source, settings = self.source, self._settings
+        whole = not settings.mix and ColumnDrawer.serves(source)
+        self._by_column = ColumnDrawer(source, settings.seed, settings.hardest) if whole else None
+        self._reach = source.counterfactuals.reach(source.index) if settings.mix and source.index is not None else None
+
+    def __call__(self, rows: Sequence[Row]) -> Prepared:
+        samples, present = [row.sample for row in rows], [row for row in rows if row.sample is not None]
+        self._batches += 1
+        try:
+            if present and self.collate is default_collate and (prepared := self._stacked(rows)):
+                return prepared
+            with own_randomness():
+                made, notes, mixed = self._sample_by_sample(present) if present else (None, Notes(), {})
+        except DFDLError as error:
+            if not self._settings.lenient:
+                raise
+            made, notes, mixed = None, Notes(problem=str(error)), {}
+        if mixed:
+            replaced = {id(present[place]): sample for place, sample in mixed.items()}
+            samples = [replaced.get(id(row), row.sample) for row in rows]
+        return Prepared(self.collate(samples), made, notes)
+
+    def _odds(self) -> Any:
+        odds = self.odds.numpy()
+        return odds if odds.max() > 1 else None
+
+    def _draw_columns(self, rows: Sequence[Row], inputs: Any) -> tuple[Drawn, Columns] | None:
+        """Treat the batch as a whole, where the records are a table or the (rows, fields) inputs themselves."""
+        source, numbers = self.source, np.array([row.number + row.origin * _ORIGIN % 2**62 for row in rows])
+        if (
+            source.records is not None
+            and source.records.columns is not None
+            and source.samples.encode_batch is not None
+        ):
+            columns = source.records.columns.take(numbers)
+        elif source.records is None and not source.samples.encodes and _is_table(inputs):
+            columns = Columns(inputs.numpy())
+        else:
+            self._by_column = None
+        if self._by_column is not None:
+            try:
+                return self._by_column(columns, numbers, int(self.epoch), self._odds())
+            except NotWhole:
+                self._by_column = None
+        return None
+
+    def _inputs_of(self, made: Columns, places: Ints) -> Any:
+        source = self.source
+        if source.records is None:
+            return made.table[places]
+        return encoded(source.samples.encode_batch, source.records.together(made.take(places)), len(places))
+
+    def _stacked(self, rows: Sequence[Row]) -> Prepared | None:
+        """The quick way: edit the collated inputs, and touch no single sample."""
+        form, first = self.source.samples, rows[0].sample
+        if self._by_column is None or first is None or not form.reads_batches(first):
+            return None
+        batch = default_collate([row.sample for row in rows])
+        inputs = form.inputs(batch)
+        if not isinstance(inputs, Tensor) or (found := self._draw_columns(rows, inputs)) is None:
+            return None
+        (drawn, made), count = found, len(rows)
+        if self.source.records is None:
+            tries = torch.from_numpy(made.table)
+        else:
+            tries = inputs.repeat(drawn.stretches.shape[1], *[1] * (inputs.ndim - 1))
+            if len(places := np.flatnonzero(drawn.stretches.T >= 0)):
+                with own_randomness():
+                    tries[torch.from_numpy(places)] = form.like_inputs(inputs, self._inputs_of(made, places))
+        batches = [form.with_inputs(cloned(batch, inputs), part) for part in tries.split(count)]
+        targets = form.target(batch)
+        labels = targets.cpu().numpy() if _is_plain(targets) else [form.target(row.sample) for row in rows]
+        before = cloned(batch) if self._wants_before else None
+        return Prepared(batch, self._rule_batch(drawn, batches, before, labels), Notes(drawn))
+
+    def _rule_batch(self, drawn: Drawn, batches: list[Any], before: Any, labels: Any) -> RuleBatch:
+        size, rows, riders = len(drawn.rules), drawn.kept, self.source.counterfactuals.riders
+        rules = drawn.rules[rows]
+        if riders:
+            carrying, riding = np.nonzero(np.ones((size, len(riders))) if drawn.riding is None else drawn.riding)
+            rows, rules = np.append(rows, carrying), np.append(rules, np.array(riders)[riding])
+        targets = None if self.source.measuring else self.source.read_targets(labels)
+        return RuleBatch(
+            batches[0], size, rows, rules, np.ones(len(rows)), targets, before, batches[1:], drawn.stretches
+        )
+
+    def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]]]:
+        """Return what was drawn, and each try's samples."""
+        source, samples, found = self.source, [row.sample for row in rows], None
+        if self._by_column is not None:
+            inputs = None if source.records is not None else _stack([source.samples.inputs(s) for s in samples])
+            found = self._draw_columns(rows, inputs)
+        if found is None:
+            drawn, tries = self._by_row(rows, int(self.epoch), self._odds())
+            made = [new for own in tries for new in own]
+        else:
+            drawn, made = found[0], [None] * len(found[1])
+            places = np.flatnonzero(drawn.stretches.T >= 0)
+            for place, inputs in zip(places, self._inputs_of(found[1], places) if len(places) else (), strict=True):
+                made[place] = Counterfactual(None, inputs)
+        edited = source.with_counterfactuals(samples * drawn.stretches.shape[1], made)
+        return drawn, [edited[start : start + len(rows)] for start in range(0, len(edited), len(rows))]
+
+    def _sample_by_sample(self, rows: Sequence[Row]) -> tuple[RuleBatch | None, Notes, dict[int, Any]]:
+        form, samples = self.source.samples, [row.sample for row in rows]
+        drawn, tries = self._tries(rows)
+        mixed = self._mixed(rows, drawn, tries[0]) if self._settings.mix else {}
+        if not self._settings.carry:
+            return None, Notes(drawn), mixed
+        labels = [form.target(sample) for sample in samples]
+        checking = self._batches <= _BATCHES_CHECKED or self._batches % _CHECKED_AGAIN_AFTER == 0
+        if checking and self.collate is not default_collate and not self._blends:
+            check_order(self._collated(tries[0], samples), labels)
+            self._blends = blends_rows(self.collate, samples, form, trials=24 if self._batches == 1 else 2)
+        batches = [self._collated(own, samples) for own in tries]
+        before = self._collated(samples, samples) if self._wants_before else None
+        made, notes = self._rule_batch(drawn, batches, before, labels), Notes(drawn, apart=self._blends)
+        real = [mixed.get(place, sample) for place, sample in enumerate(samples)]
+        made.real = self._collated(real, samples) if self._blends else None
+        made.real_targets = self.source.read_targets([form.target(sample) for sample in real]) if mixed else None
+        if made.more and not _stackable([*batches, *([] if before is None else [before])], len(rows)):
+            notes.samples = [*tries, samples]
+        return made, notes, mixed
+
+    def _mixed(self, rows: Sequence[Row], drawn: Drawn, made: list[Any]) -> dict[int, Any]:
+        """Only rows that a rule reaches can be replaced, so each is replaced more often the fewer they are."""
+        source, form, mixed = self.source, self.source.samples, {}
+        reach = float(np.mean(drawn.rules != NO_RULE)) if self._reach is None else self._reach
+        for place in np.flatnonzero(drawn.stretches[:, 0] >= 0).tolist():
+            rng = self._mix_random.at(int(self.epoch), rows[place].number, rows[place].origin)
+            if rng.random() * reach < self._settings.mix:
+                old = form.target(rows[place].sample)
+                label = drawn_target(source.rules, drawn.rules[place], old, rng, named=bool(source.labels_are_names))
+                mixed[place] = form.with_target(made[place], label)
+        return mixed
+
+    def _collated(self, samples: list[Any], real: list[Any]) -> Any:
+        try:
+            return collated_apart(self.collate, samples) if self._blends else self.collate(list(map(shallow, samples)))
+        except DFDLError:
+            raise
+        except Exception as error:
+            self.collate(real)  # if the user's own batch fails too, that is the error to show
+            raise SetupError(
+                f"The loader's collate_fn failed on counterfactuals: {type(error).__name__}: {error}. "
+                "A generator, or encode=, must return inputs of the same form as a sample's."
+            ) from error
+
+    def recollating(self, notes: Notes) -> Callable[[list[int]], Any] | None:
+        """In the main process: return a function from each row's try to their batch, if the notes hold the samples."""
+        tries = notes.samples
+
+        def recollate(chosen: list[int]) -> Any:
+            assert tries is not None
+            samples = [shallow(tries[number][row]) for row, number in enumerate(chosen)]
+            with own_randomness():
+                return collated_apart(self.collate, samples) if notes.apart else self.collate(samples)
+
+        return None if tries is None else recollate
+
+
+def _is_plain(values: Any) -> bool:
+    return (
+        isinstance(values, Tensor) and values.dtype not in (torch.bfloat16, torch.float16) and not values.requires_grad
+    )
+
+
+def _is_table(inputs: Any) -> bool:
+    return _is_plain(inputs) and inputs.ndim == 2 and inputs.device.type == "cpu" and not inputs.is_sparse
+
+
+def _stack(inputs: list[Any]) -> Tensor | None:
+    first = inputs[0]
+    numeric = isinstance(first, Tensor) or (isinstance(first, np.ndarray) and first.dtype.kind in "biuf")
+    alike = numeric and first.ndim == 1 and all(getattr(other, "shape", None) == first.shape for other in inputs)
+    return torch.stack([torch.as_tensor(row) for row in inputs]) if alike else None
+
+
+def _stackable(batches: list[Any], rows: int) -> bool:
+    """Return whether a batch can be put together row by row from these. Any other leaf has to be a plain setting."""
+    found = [leaves(batch) for batch in batches]
+    return len(set(map(len, found))) == 1 and all(
+        all(has_rows(leaf, rows) and getattr(leaf, "shape", None) == getattr(same[0], "shape", None) for leaf in same)
+        or all(isinstance(leaf, str | int | float | None) for leaf in same)
+        for same in zip(*found, strict=True)
+    )

@@ -1,0 +1,73 @@
+"""Collate functions that blend rows, as Mixup and CutMix do. A blend of two counterfactuals belongs to no rule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_dfdl.core.containers import has_rows, leaves, shallow, zipped
+from lightning_dfdl.data.samples import SampleFormat
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules._records import same
+
+Collate = Callable[[list[Any]], Any]
+_ROWS = 4
+_CONTROLS = 50
+
+
+def blends_rows(collate: Collate, samples: Sequence[Any], form: SampleFormat, trials: int) -> bool:
+    """Return whether one row's label reaches other rows of the batch, in any of so many trials.
+
+    With all labels alike, a blend of them is the same whatever is drawn. So no random generator has to be reset.
+    """
+
+    def by_row(rows: list[Any]) -> list[Tensor]:
+        found = leaves(collate([shallow(row) for row in rows]))
+        return [leaf.cpu().float() for leaf in found if isinstance(leaf, Tensor) and has_rows(leaf, _ROWS)]
+
+    try:
+        label = form.target(samples[0])
+        other = next(found for found in map(form.target, samples) if not same(found, label))
+        alike = [samples[0]] * _ROWS
+        usual = by_row(alike)
+        for _ in range(trials):
+            runs = list(
+                zip(usual, by_row(alike), by_row([form.with_target(samples[0], other), *alike[1:]]), strict=True)
+            )
+            steady = [(first, edited) for first, again, edited in runs if _close(first, again)]
+            if any(not _close(first[1:], edited[1:]) for first, edited in steady):
+                # An augmentation that is applied now and then would do that to alike labels too.
+                controls = [by_row(alike) for _ in range(_CONTROLS)]
+                return any(
+                    not _close(first[1:], edited[1:]) and all(_close(first, control[n]) for control in controls)
+                    for n, (first, _, edited) in enumerate(runs)
+                )
+    except Exception:  # all labels are alike, they cannot be replaced, or the function wants another batch size
+        return False
+    return False
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, atol=1e-5, equal_nan=True)
+
+
+def collated_apart(collate: Collate, samples: Sequence[Any]) -> Any:
+    """Return the batch without blending: each row is collated beside a copy of itself, which changes nothing."""
+
+    def joined(pairs: list[Any]) -> Any:
+        if not has_rows(pairs[0], 2):
+            return pairs[0]
+        if isinstance(pairs[0], Tensor | np.ndarray):
+            return (torch.stack if isinstance(pairs[0], Tensor) else np.stack)([pair[0] for pair in pairs])
+        return type(pairs[0])(pair[0] for pair in pairs)
+
+    batches = [collate([shallow(sample), shallow(sample)]) for sample in samples]
+    try:
+        return zipped(joined, batches)
+    except (RuntimeError, ValueError) as error:
+        raise SetupError(
+            "The loader's collate_fn blends rows, as Mixup does, so counterfactuals are collated one by one, and these "
+            f"do not stack ({error}). Pad them to one length, or blend in training_step and pass forward=."
+        ) from error

@@ -1,0 +1,183 @@
+"""Running a user's DataLoader with a ``BatchMaker`` in place of its collate function."""
+
+import inspect
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
+from numbers import Integral
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+
+from lightning_dfdl.data.batches import BatchMaker, Prepared
+from lightning_dfdl.data.drawing import Drawn, Row
+from lightning_dfdl.data.samples import Picker, SampleFormat
+from lightning_dfdl.data.sources import NOT_BY_NUMBER, PLAIN_LOOP
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules.counterfactuals import NO_RULE
+from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.rules.rule import Rule
+
+_SAMPLING = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "collate_fn")
+
+
+class _Proxy:
+    """Shows the user's data set's attributes to their ``worker_init_fn``."""
+
+    _dfdl_dataset: Any
+    _dfdl_rank: int
+
+    def __init__(self, dataset: Any, rank: int) -> None:
+        vars(self).update(_dfdl_dataset=dataset, _dfdl_rank=rank)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_dfdl")):
+            raise AttributeError(name)
+        return getattr(self._dfdl_dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dfdl_dataset, name, value)
+
+    def __len__(self) -> int:
+        return len(self._dfdl_dataset)
+
+
+class _Numbered(_Proxy, Dataset[Any]):
+    def __getitem__(self, row: int) -> Any:
+        return self._dfdl_dataset[row]
+
+    def __getitems__(self, rows: list[Any]) -> list[Row]:
+        """Only the loader's fetcher calls this, so only it sees row numbers."""
+        if rows and not isinstance(rows[0], Integral | torch.Tensor):
+            raise SetupError(f"The loader's sampler yields {rows[0]!r}. {NOT_BY_NUMBER}")
+        dataset = self._dfdl_dataset
+        fetch = getattr(dataset, "__getitems__", None)
+        samples = fetch(rows) if fetch else [dataset[row] for row in rows]
+        if not isinstance(samples, list):
+            raise SetupError(f"The data set's __getitems__ returns a ready batch, and no list of samples. {PLAIN_LOOP}")
+        return [Row(int(row), sample) for row, sample in zip(rows, samples, strict=True)]
+
+
+class _Counted(_Proxy, IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Row]:
+        worker = get_worker_info()
+        origin = self._dfdl_rank << 32 | (worker.id if worker else 0)
+        return (Row(count, sample, origin) for count, sample in enumerate(self._dfdl_dataset))
+
+
+def loader_problem(loader: Any) -> str | None:
+    """Say so if a loader's samples never reach a collate function, or if a copy would lose its own ways."""
+    if not isinstance(loader, DataLoader):
+        return (
+            f"Rules need single samples, and the loader is a {type(loader).__name__}. "
+            "Use a torch DataLoader, over an IterableDataset if need be."
+        )
+    own_ways = type(loader).__iter__ is not DataLoader.__iter__ and not hasattr(loader, "dfdl")
+    if own_ways or hasattr(loader, "state_dict"):
+        return (
+            f"{type(loader).__name__} iterates in its own way, which rules cannot follow. "
+            "Use a plain DataLoader, and move the extra work into its collate_fn."
+        )
+    if loader.batch_sampler is None:
+        return (
+            "Rules need single samples, and a DataLoader with batch_size=None gets ready batches. "
+            "Let the data set return one sample at a time, and give the loader a batch_size or a batch_sampler."
+        )
+    return None
+
+
+def check_loader(loader: Any, way_out: str = "") -> None:
+    """Refuse a loader that has a ``loader_problem``."""
+    if problem := loader_problem(loader):
+        raise SetupError(f"{problem} {way_out}".strip())
+
+
+def settings_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Return the arguments that make a loader like this one, but for its data set and its collate function."""
+    names = inspect.signature(DataLoader.__init__).parameters
+    settings = {name: getattr(loader, name) for name in names if name not in _SAMPLING and hasattr(loader, name)}
+    settings.update(batch_size=loader.batch_size or 1, drop_last=loader.drop_last)
+    if isinstance(loader.dataset, IterableDataset):
+        return settings
+    return settings | ({"sampler": loader.sampler} if loader.batch_size else {"batch_sampler": loader.batch_sampler})
+
+
+class DrawCounts:
+    """Per rule, how many counterfactuals were asked for, and how many were declined or failed their ``when``."""
+
+    def __init__(self) -> None:
+        self.drawn: Counter[int] = Counter()
+        self.dropped: Counter[int] = Counter()
+
+    def add(self, drawn: Drawn) -> None:
+        """Count one batch."""
+        self.drawn.update(drawn.rules[drawn.rules != NO_RULE].tolist())
+        self.dropped.update(drawn.rules[drawn.dropped].tolist())
+
+
+class Passes:
+    """Passes over one loader. Its copy lasts from one to the next, and so do persistent workers."""
+
+    def __init__(self, loader: DataLoader[Any], maker: BatchMaker, rank: int) -> None:
+        dataset = (_Counted if isinstance(loader.dataset, IterableDataset) else _Numbered)(loader.dataset, rank)
+        self._copy, self.maker = DataLoader(dataset, collate_fn=maker, **settings_of(loader)), maker
+        self._loader = loader
+
+    def start(self, epoch: int, odds: Floats | None, counts: DrawCounts) -> Iterator[Prepared]:
+        """Start a pass. Workers start, and the user's random numbers are drawn, just as for their own loader."""
+        maker, loader = self.maker, self._loader
+        if maker.source.refresh():
+            maker.restart()
+        if loader.num_workers:
+            maker.epoch.share_memory_()
+            maker.odds.share_memory_()
+        maker.epoch.fill_(epoch)
+        maker.odds.copy_(torch.from_numpy(np.ones(1) if odds is None else odds))
+        # Lightning and users' callbacks set these on the loader that they know.
+        vars(self._copy).update(batch_sampler=loader.batch_sampler, worker_init_fn=loader.worker_init_fn)
+        return self._finished(iter(self._copy), counts)
+
+    def _finished(self, batches: Iterator[Prepared], counts: DrawCounts) -> Iterator[Prepared]:
+        sampler, left = getattr(self._loader.batch_sampler, "sampler", None), sys.maxsize
+        if isinstance(sampler, DistributedSampler):  # it repeats some rows, so that all ranks finish together
+            left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+        for prepared in batches:
+            notes = prepared.notes
+            if notes.drawn is not None:
+                notes.real_rows = min(len(notes.drawn.rules), left)
+                left -= notes.real_rows
+                counts.add(notes.drawn)
+            if prepared.made is not None:
+                prepared.made.recollate = self.maker.recollating(notes)
+            yield prepared
+
+
+class _ByValue:
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (cloudpickle.dumps(self._value),)
+
+
+def portable(value: Any) -> Any:
+    """Return a stand-in that pickles a lambda or a local function by value, and anything else as it is."""
+    if callable(value) or isinstance(value, list | tuple):
+        try:
+            pickle.dumps(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return _ByValue(value)
+    return value
+
+
+def _with_lambdas(instance: Any) -> tuple[Any, ...]:
+    return object.__new__, (type(instance),), {name: portable(value) for name, value in vars(instance).items()}
+
+
+for _kind in (Rule, Picker, SampleFormat):  # only for spawned processes, which macOS and Windows always use
+    ForkingPickler.register(_kind, _with_lambdas)

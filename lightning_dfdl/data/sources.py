@@ -1,0 +1,276 @@
+"""One split of the user's data as rules see it: its records, which rules they match, and what can be resampled."""
+
+import warnings
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from lightning_dfdl.core.isolation import own_randomness
+from lightning_dfdl.data.records import Records, checksum, encoded
+from lightning_dfdl.data.samples import SampleFormat
+from lightning_dfdl.data.units import check_units
+from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
+from lightning_dfdl.reporting.terminal import progress_bar
+from lightning_dfdl.rules._records import copied, same
+from lightning_dfdl.rules.counterfactuals import Counterfactual, Counterfactuals, Pool
+from lightning_dfdl.rules.index import RowIndex
+from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.targets import Targets, minus_one_is_a_label, read_targets
+
+PLAIN_LOOP = "Or add the rules in your own step or loop, with RuleLoader and RuleLoss."
+NOT_BY_NUMBER = (
+    "Rules read rows by their number, so the data set has to take 0 to len - 1, and the sampler to yield those. "
+    f"Wrap it in an IterableDataset that follows the sampler. {PLAIN_LOOP}"
+)
+_ROWS_WORTH_A_BAR = 5_000
+
+
+def _rows(count: int, split: str, progress: bool) -> Iterator[int]:
+    if not progress or count < _ROWS_WORTH_A_BAR:
+        yield from range(count)
+        return
+    with progress_bar() as bar:
+        yield from bar.track(range(count), description=f"Matching rules to {split} rows")
+
+
+def index_rows(rules: RuleSet, read: Callable[[int], Any], count: int, split: str, progress: bool) -> RowIndex:
+    """Match every row once. Reading a row may draw random numbers, which must not move the user's streams."""
+    with own_randomness():
+        return RowIndex(rules, read, _rows(count, split, progress), split)
+
+
+def _spread(count: int, most: int) -> range:
+    return range(0, count, max(count // most, 1))
+
+
+class Unlabelled:
+    """A pool of records without labels."""
+
+    def __init__(self, rules: RuleSet, records: Any, progress: bool) -> None:
+        self._records = Records(records)
+        self.pool = Pool(
+            index_rows(rules, self._records.__getitem__, len(self._records), "unlabelled", progress), self._read
+        )
+
+    def _read(self, row: int) -> tuple[Any, None]:
+        return self._records[row], None
+
+
+class Source:
+    """A data set with its index. A stream, or ``None`` for ready batches, has none, and is matched as it passes.
+
+    A row that is no longer what was indexed, as after a random transform, is matched anew.
+    """
+
+    def __init__(
+        self,
+        rules: RuleSet,
+        dataset: Any,
+        split: str,
+        samples: SampleFormat,
+        records: Any = None,
+        unlabelled: Unlabelled | None = None,
+        *,
+        progress: bool = True,
+    ) -> None:
+        self.rules, self.dataset, self.split, self.samples = rules, dataset, split, samples
+        self.records, self.measuring = Records.of(records), split != "training"
+        self._unlabelled, self._progress = unlabelled, progress
+        self._stream = dataset is None or isinstance(dataset, IterableDataset)
+        self.index: RowIndex | None = None
+        self._checksums = array("I")
+        self._check_records()
+        self._index()
+        self._witnesses = self._question_records()
+
+    def _index(self) -> None:
+        pools = [self._unlabelled.pool] if self._unlabelled else []
+        if not self._stream:
+            self._checksums = array("I")
+            self.index = index_rows(self.rules, self._indexed, len(self.dataset), self.split, self._progress)
+            pools.insert(0, Pool(self.index, self._resampled))
+        self.counterfactuals = Counterfactuals(self.rules, pools, measuring=self.measuring)
+
+    def _indexed(self, row: int) -> Any:
+        if self.records is not None:
+            return self.records[row]
+        sample = self._sample(row)
+        record = None if sample is None else self.samples.inputs(sample)
+        self._checksums.append(checksum(record))
+        return RowIndex.ABSENT if sample is None else record
+
+    def _sample(self, row: int) -> Any:
+        try:
+            return self.dataset[row]
+        except (TypeError, KeyError) as error:
+            if row or isinstance(error, DFDLError):
+                raise
+            raise SetupError(f"dataset[0] raised {type(error).__name__}: {error}. {NOT_BY_NUMBER}") from error
+
+    def _some_samples(self, most: int) -> dict[int, Any]:
+        with own_randomness():
+            found = {} if self._stream else {row: self._sample(row) for row in _spread(len(self.dataset), most)}
+        return {row: sample for row, sample in found.items() if sample is not None}
+
+    def _steady_checksums(self) -> dict[int, int]:
+        """Return the checksums of some rows' inputs, but for those that the data set transforms at random."""
+        with own_randomness():
+            rows = [] if self._stream else _spread(len(self.dataset), 16)
+            twice = {row: (self._sample(row), self._sample(row)) for row in rows}
+        sums = {row: {checksum(self.samples.inputs(s)) for s in pair if s is not None} for row, pair in twice.items()}
+        return {row: own.pop() for row, own in sums.items() if len(own) == 1}
+
+    def _check_records(self) -> None:
+        if self.records is None:
+            return
+        if self._stream:
+            raise SetupError(
+                "records= goes by row number, and an IterableDataset or a loader of ready batches has none. "
+                "Keep the raw record in each sample, and pick it with inputs=(getter, setter)."
+            )
+        if len(self.records) != len(self.dataset):
+            raise SetupError(
+                f"There are {len(self.records):,} {self.split} records for {len(self.dataset):,} samples. "
+                "Give one record per sample, in the data set's order, after any split or filter."
+            )
+
+    def _question_records(self) -> dict[int, int]:
+        """Warn if ``encode`` shows that the records are other rows than the samples, as after a new random split."""
+        if self.records is None:
+            return {}
+        if self.samples.encodes and (samples := self._some_samples(8)):
+            with own_randomness():
+                made = [Counterfactual(copied(self.records[row])) for row in samples]
+                again = self.with_counterfactuals(list(samples.values()), made)
+            inputs = self.samples.inputs
+            if (
+                sum(_alike(inputs(new), inputs(old)) for new, old in zip(again, samples.values(), strict=True))
+                < len(again) / 2
+            ):
+                _warn(
+                    f"encode(record) differs from the {self.split} sample of the same row, so rules may be applied to "
+                    "the wrong rows, or counterfactuals be unlike real ones. Unless the data set transforms at random, "
+                    "make encode scale and shape a record as it does, give records= in its order, and seed any split."
+                )
+        return self._steady_checksums()
+
+    def refresh(self) -> bool:
+        """Before a pass: follow a data set that has grown or has new rows. Return whether it was indexed anew."""
+        if self.index is None:
+            return False
+        self._check_records()
+        if self.records is not None:
+            now = self._steady_checksums()
+            if any(self._witnesses.get(row, found) != found for row, found in now.items()):
+                self._witnesses = now
+                _warn(
+                    f"The {self.split} data set holds other inputs than before, and records= is the same, so rules may "
+                    "be applied to the wrong rows. For another fold or split, wrap the data anew with its own records."
+                )
+            return False
+        grown = len(self.dataset) != len(self.index)
+        if grown or any(self._checksums[row] != found for row, found in self._steady_checksums().items()):
+            self._index()
+            return True
+        return False
+
+    def serves(self, dataset: Any) -> bool:
+        """Return whether the index may still hold. With ``records=`` it outlives a data set that is built anew."""
+        if self.index is None or isinstance(dataset, IterableDataset):
+            return dataset is self.dataset
+        return len(dataset) == len(self.index) and (dataset is self.dataset or self.records is not None)
+
+    def record(self, row: int, sample: Any = None) -> Any:
+        """Return what rules see of a row."""
+        if self.records is not None:
+            return self.records[row]
+        return self.samples.inputs(self.dataset[row] if sample is None else sample)
+
+    def matches(self, row: int, record: Any) -> list[int]:
+        """Return the rules that a row matches, but for those that yield on it."""
+        indexed = self.index is not None and row < len(self.index)
+        if (
+            self.index is not None
+            and indexed
+            and (self.records is not None or self._checksums[row] == checksum(record))
+        ):
+            return self.index.rules_of(row)
+        return self.counterfactuals.standing(record, f"{self.split} row {row}")
+
+    def _resampled(self, row: int) -> tuple[Any, Any]:
+        sample = self.dataset[row] if row < len(self.dataset) else None
+        return (None, None) if sample is None else (self.record(row, sample), self.samples.inputs(sample))
+
+    def with_counterfactuals(self, samples: Sequence[Any], made: Sequence[Counterfactual | None]) -> list[Any]:
+        """Return the samples, each with its counterfactual's inputs where it has one. ``encode_batch`` runs once."""
+        made, form = list(made), self.samples
+        raw = [(place, new.record) for place, new in enumerate(made) if new is not None and new.inputs is None]
+        if raw and form.encode_batch is not None:
+            together = (self.records or Records([])).together([record for _, record in raw])
+            for (place, record), inputs in zip(raw, encoded(form.encode_batch, together, len(raw)), strict=True):
+                made[place] = Counterfactual(record, inputs)
+        return [
+            old if new is None else form.with_counterfactual(old, new) for old, new in zip(samples, made, strict=True)
+        ]
+
+    @cached_property
+    def labels_are_names(self) -> bool | None:
+        """Whether -1 is a label here, and no mark for the lack of one. A stream has to show that batch by batch."""
+        space = self.rules.compiled.space
+        if "-1" not in space.atom_ids or self._stream:
+            return None if self._stream else False
+        samples = self._some_samples(len(self.dataset)).values()
+        return minus_one_is_a_label(space, [self.samples.target(sample) for sample in samples])
+
+    def read_targets(self, labels: Any) -> Targets:
+        """Return some of its samples' labels in one form."""
+        return read_targets(self.rules.compiled.space, labels, named=self.labels_are_names)
+
+    def check_for_training(self) -> None:
+        """Refuse a rule that a stream can never serve. Warn of those that no row draws, and of bins in other units."""
+        maker, idle = self.counterfactuals, []
+        for number, rule in enumerate(self.rules):
+            if self.index is None and not maker.possible[number] and number not in maker.riders:
+                raise SetupError(
+                    f"Rule {rule.name!r} resamples, and an IterableDataset cannot be resampled. "
+                    "Give the rule a counterfactual generator, or pass matching records as unlabelled=."
+                )
+            unmatched = self.index is not None and maker.needs_match[number] and not self.index.support[number]
+            if unmatched or not (maker.possible[number] or number in maker.riders):
+                idle.append(rule.name)
+        if idle:
+            _warn(
+                f"No training row reaches {named(idle)}, so the model will learn nothing from that. Check `when`, or "
+                "give a counterfactual generator, or pass unlabelled= and applies_to='all'."
+            )
+        if self.rules.compiled.space.regression and (samples := self._some_samples(256)):
+            check_units(self.rules, self.read_targets([self.samples.target(sample) for sample in samples.values()]))
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """A transformer's single rows and its batches may differ in the last bit."""
+    if hasattr(first, "shape") and getattr(second, "shape", None) == first.shape and "float" in str(first.dtype):
+        return bool(np.allclose(first.tolist(), second.tolist(), rtol=1e-4, atol=1e-6, equal_nan=True))
+    return same(first, second)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DFDLWarning, stacklevel=3)
+
+
+def all_dropped(rules: list[str], consequence: str) -> str:
+    """Say that some rules made no counterfactual."""
+    return (
+        f"Every counterfactual of {named(rules)} was declined or failed its own `when`, so {consequence}. "
+        "Make the generator return a record that matches `when`."
+    )
+
+
+def named(rules: list[str]) -> str:
+    """Name some rules in a message."""
+    more = f" and {len(rules) - 5:,} more" if len(rules) > 5 else ""
+    return f"rule{'s' * (len(rules) > 1)} {', '.join(map(repr, rules[:5]))}{more}"

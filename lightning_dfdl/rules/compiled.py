@@ -1,0 +1,144 @@
+"""A rule set as the rest of the package reads it: terms, matching, and which rule stands where several conflict."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lightning_dfdl.errors import RuleError
+from lightning_dfdl.rules._lookup import Lookup
+from lightning_dfdl.rules.conflicts import bounds_on, satisfiable
+from lightning_dfdl.rules.fingerprint import rule_digests
+from lightning_dfdl.rules.predictions import Bools, Ints
+from lightning_dfdl.rules.rule import LEVELS, Rule, parts
+from lightning_dfdl.rules.space import OutputSpace
+from lightning_dfdl.rules.terms import Shares, Term, Trend, Wanted
+
+MUST = 0
+_REMEMBERED = 100_000
+
+
+class CompiledRules:
+    """Rules by number, lowered to terms in one output space.
+
+    Attributes:
+        terms: Each rule's terms.
+        ranks: Each rule's level, where 0 is a must.
+        ranked: Whether precedence can matter: there is a must, or there are two levels.
+        compares: Which rules train on the outputs for two inputs. ``Unchanged()`` without a target trains on the label.
+    """
+
+    def __init__(self, rules: Sequence[Rule], space: OutputSpace) -> None:
+        problems = [f"Rule {rule.name!r}: {problem}" for rule in rules for problem in _problems(rule, space)]
+        if problems:
+            raise RuleError("\n".join(problems))
+        self._rules, self.space = rules, space
+        self.terms = [tuple(term for part in parts(rule) for term in space.terms_of(part)) for rule in rules]
+        self.ranks = [LEVELS.index(rule.level) for rule in rules]
+        self.ranked = MUST in self.ranks or len(set(self.ranks)) > 1
+        self.compares = np.array(
+            [
+                any(term.paired and (term.on_scores or rule.target is not None) for term in terms)
+                for rule, terms in zip(rules, self.terms, strict=True)
+            ]
+        )
+        self._standing: dict[tuple[int, ...], list[int]] = {}
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self._rules)
+
+    @cached_property
+    def digests(self) -> dict[str, dict[str, str]]:
+        """For each rule by name, a digest of each of its pieces."""
+        return {rule.name: rule_digests(rule) for rule in self._rules}
+
+    def matches(self, record: Any, where: object = "the record") -> list[int]:
+        """Return the numbers of the rules whose ``when`` holds, in order. ``where`` names the row in errors."""
+        return self._lookup.matches(record, where)
+
+    def agree(self, numbers: Sequence[int], *more: Term) -> bool:
+        """Return whether one prediction can obey all these rules, and any further terms."""
+        return satisfiable(self.space, [*(term for number in numbers for term in self.terms[number]), *more])
+
+    def standing(self, matched: Sequence[int], where: object) -> list[int]:
+        """Return the matched rules without those that yield to a higher level. Musts that conflict are an error."""
+        if not self.ranked or not matched:
+            return list(matched)
+        key = tuple(matched)
+        if key not in self._standing:
+            if len(self._standing) > _REMEMBERED:
+                self._standing.clear()
+            stronger = [number for number in matched if self.ranks[number] == MUST]
+            self._check_musts(stronger, where)
+            for rank in range(1, len(LEVELS)):
+                level = [number for number in matched if self.ranks[number] == rank]
+                stronger = stronger + [number for number in level if not self._yields(number, stronger)]
+            self._standing[key] = sorted(stronger)
+        return self._standing[key]
+
+    def standing_in_rows(self, matches: Bools, where: Callable[[int], str]) -> Bools:
+        """Apply ``standing`` to each row of (rows, rules) matches. ``where`` names a row by its place."""
+        if not self.ranked:
+            return matches
+        firsts, kinds = distinct_rows(matches)
+        found = np.zeros((len(firsts), matches.shape[1]), dtype=bool)
+        for own, first in zip(found, firsts.tolist(), strict=True):
+            own[self.standing(np.flatnonzero(matches[first]).tolist(), where(first))] = True
+        return found[kinds]
+
+    def _yields(self, number: int, stronger: list[int]) -> bool:
+        if not stronger:
+            return False
+        if not self.agree(stronger):  # shoulds that contradict each other overrule only one by one
+            return any(self._yields(number, [other]) for other in stronger if self.agree([other]))
+        soft = [term for term in self.terms[number] if isinstance(term, Shares)]
+        shares = [Wanted(atoms) for term in soft for atoms, p in zip(term.sets, term.probabilities, strict=True) if p]
+        return not (self.agree([*stronger, number]) and all(self.agree(stronger, share) for share in shares))
+
+    def _check_musts(self, musts: list[int], where: object) -> None:
+        if self.agree(musts):
+            return
+        for number in list(musts):  # keep only those that the conflict needs
+            others = [other for other in musts if other != number]
+            musts = musts if self.agree(others) else others
+        names = " and ".join(repr(self._rules[number].name) for number in musts)
+        raise RuleError(
+            f"No prediction can obey the must{'s' * (len(musts) > 1)} {names} on {where}. "
+            "Narrow a `when` so that they never meet, or lower one to level='should'."
+        )
+
+    def pair_stands(self, number: int, before: Sequence[int], after: Sequence[int]) -> bool:
+        """Return whether a paired rule stands, given the rules that stand on each of its two inputs.
+
+        It yields where rules of a higher level push the two predictions apart, or against its direction.
+        """
+        first, second = (
+            {term for n in side if self.ranks[n] < self.ranks[number] for term in self.terms[n] if not term.paired}
+            for side in (before, after)
+        )
+        for term in self.terms[number] if first != second else ():
+            if isinstance(term, Trend):
+                start, end = (bounds_on(self.space, term.atoms, side) for side in (first, second)[:: term.sign])
+                if start[0] > end[0] or start[1] > end[1]:
+                    return False
+            elif term.paired:
+                return False
+        return True
+
+
+def distinct_rows(matches: Bools) -> tuple[Ints, Ints]:
+    """Return the place of the first row of each kind, and each row's kind."""
+    packed = np.ascontiguousarray(np.packbits(matches, axis=1))
+    _, firsts, kinds = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
+    return firsts, kinds
+
+
+def _problems(rule: Rule, space: OutputSpace) -> list[str]:
+    problems = [problem for part in parts(rule) for problem in space.problems_of(part)]
+    if not problems and rule.target is not None:
+        terms = (term for part in parts(rule) for term in space.terms_of(part))
+        if any(isinstance(term, Shares) for term in terms):
+            return ["No single row can break a soft rule, so it cannot be a must or have a target. Use AtLeast."]
+    return problems

@@ -1,0 +1,44 @@
+"""What a model said of some rows, in the one form in which rules judge it."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bools = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Kind = Literal["single", "multilabel", "regression"]
+
+
+class Predictions(NamedTuple):
+    """Decisions and scores. ``OutputSpace`` makes them from outputs or from labels.
+
+    Attributes:
+        on: (rows, atoms) which labels, or bins, are predicted.
+        scores: (rows, atoms) probabilities, or a regression's (rows, 1) values. NaN where only labels are known.
+        valid: (rows,) false for junk, such as NaN or infinite outputs.
+        kind: The kind of task.
+    """
+
+    on: Bools
+    scores: Floats
+    valid: Bools
+    kind: Kind
+
+    @property
+    def scored(self) -> bool:
+        """Whether there are scores, and not only labels."""
+        return not self.valid.any() or not np.isnan(self.scores[self.valid, 0]).all()
+
+    def take(self, rows: Any) -> "Predictions":
+        """Return some rows."""
+        return Predictions(self.on[rows], self.scores[rows], self.valid[rows], self.kind)
+
+    def mass(self, atoms: tuple[int, ...]) -> Floats:
+        """Return the probability that one of the atoms is on, or a regression's value."""
+        if self.kind == "regression":
+            return self.scores[:, 0]
+        if self.kind == "single" or len(atoms) == 1:
+            return np.asarray(self.scores[:, atoms].sum(axis=1))
+        return np.asarray(1 - (1 - self.scores[:, atoms]).prod(axis=1))

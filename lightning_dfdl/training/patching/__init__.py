@@ -1,0 +1,1 @@
+"""All that reaches into Lightning: wrapping the steps, replaying them, and standing in for the data module."""

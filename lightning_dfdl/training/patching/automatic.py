@@ -1,0 +1,168 @@
+"""Putting the composed loss in place of the one that ``training_step`` returns."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dfdl.core.containers import cloned, shallow
+from lightning_dfdl.core.hooks import patched
+from lightning_dfdl.core.loss import RuleLoss, sum_over_ranks
+from lightning_dfdl.core.step import RuleStep, Watcher
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.training.patching.internals import (
+    automatic_loop,
+    is_logged_step,
+    opens_accumulation,
+    reaches_logger,
+)
+from lightning_dfdl.training.patching.loaders import Outbox, members_of
+from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects
+from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
+
+
+class TrainingStep(WrappedStep):
+    """What both kinds of optimization share: the whole loss, and stepping the head with the user's optimizers.
+
+    Attributes:
+        unlogged: The latest step's terms, if the logger has not had them.
+        last_rows: In regression, the outputs that rules read of a recent real batch, and its targets.
+    """
+
+    name = "training_step"
+
+    def __init__(self, trainer: Any, module: Any, outbox: Outbox, loss: RuleLoss, access: Access) -> None:
+        super().__init__(trainer, module, outbox, access)
+        self.loss, self.watcher = loss, Watcher(loss, module, replays=access.replays, call=access.call)
+        self.watcher.alone = trainer.world_size == 1
+        self._alpha, self._first = 0.0, True
+        self._loss_scale: Tensor | None = None
+        self._hooked: set[Any] = set()
+        self._hooks = ExitStack()
+        self._untouched: Any = None
+        self.unlogged: dict[str, Tensor] = {}
+        self.last_rows: tuple[Tensor, Any] | None = None
+
+    def install(self, stack: ExitStack) -> None:
+        super().install(stack)
+        stack.enter_context(self._hooks)
+
+    def claim(self, batch: Any) -> None:
+        super().claim(batch)
+        if self._first and self.claimed is not None and self.claimed.made is not None:
+            self._untouched = cloned(self.claimed.made.batch)  # a hook or a step may write into its batch
+        # In its max_size mode, a CombinedLoader gives None for a loader that has run out.
+        if self.claimed is None and not any(member is None for member in members_of(batch)):
+            raise SetupError(
+                "This training batch did not come from RuleAugmentDataModule's loader, so it has no counterfactuals. "
+                "Wrap the data module last, after anything else that replaces its loader."
+            )
+
+    def hook(self, optimizer: Any) -> list[Any]:
+        """Register hooks on one of the user's optimizers, and return their handles."""
+        return [optimizer.register_step_post_hook(self._update)]
+
+    def _update(self, optimizer: Any, *_: Any) -> None:
+        trainer = self.trainer
+        add_up = None if trainer.world_size == 1 else self._add_up
+        self.loss.concept_head.step(
+            add_up,
+            trainer.world_size,
+            self._loss_scale,
+            trainer.gradient_clip_val,
+            by_value=trainer.gradient_clip_algorithm == "value",
+            found_inf=getattr(optimizer, "found_inf", 0),
+        )
+        self.loss.adapting.update(add_up)
+
+    def _add_up(self, values: Tensor) -> Tensor:
+        """Lightning's own ``reduce`` would add a barrier to every step."""
+        if torch.distributed.is_initialized():
+            return sum_over_ranks(values)
+        return self.trainer.strategy.reduce(values, reduce_op="sum")  # type: ignore[no-any-return]
+
+    def begin(self) -> bool:
+        trainer = self.trainer
+        for optimizer in trainer.optimizers:  # they exist only now, and the Tuner makes new ones
+            if optimizer not in self._hooked:
+                self._hooked.add(optimizer)
+                for handle in self.hook(optimizer):
+                    self._hooks.callback(handle.remove)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._loss_scale = None if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
+        self._alpha, self.watcher.wrapper = self.loss.alpha_at(trainer.global_step), trainer.strategy.model
+        return self.claimed is not None and self.claimed.made is not None and self._alpha > 0
+
+    def total(self, watched: RuleStep, loss: Tensor, replay: Step) -> Tensor:
+        """Return the whole loss for the current batch, and log its terms."""
+        assert self.prepared is not None and self.prepared.made is not None
+        made, predict = self.prepared.made, self.predictor(replay)
+        noticing = self._first and self.access.replays
+        with noticing_side_effects(self.module, type(self.module).training_step) if noticing else nullcontext():
+            total = watched.total(loss, made, predict, alpha=self._alpha)
+            if self._first and made.size > 1 and (self.access.replays or self._has_transfer_hooks):
+                self._probe(watched, predict, made.size)
+        if watched.real is not None and watched.real.scores.space.regression and made.size > 1:
+            self.last_rows = (
+                watched.real.scores.values.detach(),
+                made.targets if made.real_targets is None else made.real_targets,
+            )
+        self._log(watched.terms, made.size)
+        return total
+
+    def _probe(self, watched: RuleStep, predict: Step, rows: int) -> None:
+        def scores_of(batch: Any) -> Tensor:
+            return watched.aside(self.transferred(batch, noisy=False), rows, predict).scores.values.detach()
+
+        batch, self._untouched = self._untouched, None
+        check_rows_stay(scores_of, batch, rows, self.module.device, replays=self.access.replays)
+
+    def _log(self, terms: dict[str, Tensor], rows: int) -> None:
+        self.unlogged = {name: value.detach() for name, value in terms.items()}
+        if self._first or is_logged_step(self.trainer):  # logging takes as long as a small model's whole step
+            self._first, unreached, loss = False, terms["task_loss"].new_zeros(()), self.loss
+            used = {"head_loss": loss.has_head and loss.on != "output", "output_loss": loss.on != "head"}
+            shown = {name: unreached for name in used if used[name] and loss.trains_on_counterfactuals} | terms
+            self.unlogged = {} if reaches_logger(self.trainer) else {n: value.detach() for n, value in shown.items()}
+            for name, value in shown.items():
+                self.module.log(f"dfdl/{name}", value, on_step=True, on_epoch=False, batch_size=rows)
+
+
+class AutomaticStep(TrainingStep):
+    """Automatic optimization."""
+
+    _users_loss: Tensor | None = None
+
+    def install(self, stack: ExitStack) -> None:
+        super().install(stack)
+        loop = automatic_loop(self.trainer)
+        optimize = loop.run
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                outputs = optimize(*args, **kwargs)
+                if self._users_loss is not None:  # on_train_batch_end sees the loss that it would have seen
+                    outputs["loss"] = self._users_loss / self.trainer.accumulate_grad_batches
+                return outputs
+            finally:
+                self._users_loss = None
+                self.watcher.finish()
+
+        stack.enter_context(patched(loop, "run", run))
+
+    def begin(self) -> bool:
+        if opens_accumulation(self.trainer):
+            self.loss.concept_head.zero_grad()
+        return super().begin()
+
+    def run(self, step: Step, batch: Any) -> Any:
+        with self.watcher.step(shallow(batch)) as watched:
+            result = step(batch)
+        loss = result.get("loss") if isinstance(result, Mapping) else result
+        if not isinstance(loss, Tensor):
+            return result
+        self._users_loss = loss.detach()
+        total = self.total(watched, loss, step)
+        return {**result, "loss": total} if isinstance(result, Mapping) else total

@@ -1,0 +1,128 @@
+"""A copy of the user's DataLoader that yields the same batches, and sets each one's counterfactuals aside."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_dfdl.core.containers import shallow
+from lightning_dfdl.data.batches import BatchMaker, Prepared
+from lightning_dfdl.data.loading import DrawCounts, Passes, settings_of
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.training.patching.internals import combined_parts
+
+
+class Outbox:
+    """Holds the counterfactuals of the latest batches until the callback claims them, by the batch's identity.
+
+    Whoever else iterates the loader gets plain batches, and leaves the trainer's alone.
+    """
+
+    def __init__(self) -> None:
+        self.counts = DrawCounts()
+        self.iterators: weakref.WeakSet[_Unpacking] = weakref.WeakSet()
+        self._last_claimed: _Unpacking | None = None  # a cycling CombinedLoader may let go of it one batch early
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outbox, ()
+
+    def claim(self, batch: Any) -> Prepared | None:
+        """Return what was set aside for a batch, or for one part of a combined batch."""
+        for iterator in self.iterators:
+            for prepared in reversed(iterator.recent):
+                if prepared.batch is batch:
+                    self._last_claimed = iterator
+                    return prepared
+                if any(prepared.batch is member for member in members_of(batch)):
+                    self._last_claimed = iterator
+                    return prepared._replace(
+                        made=prepared.made and prepared.made.map(_in_place_of(prepared.batch, batch))
+                    )
+        return None
+
+    def close(self) -> None:
+        """Let go of the trainer's iterator, and with it of its workers."""
+        self._last_claimed = None
+
+
+def members_of(batch: Any) -> Iterable[Any]:
+    """Return the parts of what may be a combined batch."""
+    return batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
+
+
+def _in_place_of(real: Any, combined: Any) -> Callable[[Any], Any]:
+    others = [(member is real, shallow(member)) for member in members_of(combined)]
+
+    def combine(made: Any) -> Any:
+        members = [made if ours else shallow(member) for ours, member in others]
+        return dict(zip(combined, members, strict=True)) if isinstance(combined, dict) else type(combined)(members)
+
+    return combine
+
+
+class _Unpacking:
+    recent: deque[Prepared]
+
+    def __init__(self, batches: Iterator[Prepared], outbox: Outbox) -> None:
+        self._batches = batches
+        self.recent = deque(maxlen=2)  # Lightning reads at most one batch ahead
+        outbox.iterators.add(self)
+
+    def __iter__(self) -> "_Unpacking":
+        return self
+
+    def __next__(self) -> Any:
+        self.recent.append(next(self._batches))
+        return self.recent[-1].batch
+
+
+@dataclass
+class Link:
+    """What ties a loader to the rules. ``clock`` returns the coming epoch, and the odds of drawing each rule in it."""
+
+    maker: BatchMaker
+    outbox: Outbox
+    clock: Callable[[], tuple[int, Floats | None]]
+    rank: int
+
+
+class CarryingLoader(DataLoader[Any]):
+    """Has the user's data set, collate function and settings, and yields their batches.
+
+    Lightning copies a loader by its arguments, which is why the link is one, under the same name.
+    """
+
+    def __init__(self, *args: Any, dfdl: Link, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.dfdl = dfdl
+        self._passes: Passes | None = None
+
+    @classmethod
+    def like(cls, loader: DataLoader[Any], link: Link) -> "CarryingLoader":
+        """Copy a loader."""
+        return cls(loader.dataset, collate_fn=loader.collate_fn, dfdl=link, **settings_of(loader))
+
+    def __iter__(self) -> Any:
+        link = self.dfdl
+        link.maker.collate = self.collate_fn  # a callback may have put in another
+        if self._passes is None:
+            self._passes = Passes(self, link.maker, link.rank)
+        return _Unpacking(self._passes.start(*link.clock(), link.outbox.counts), link.outbox)
+
+
+def replace_one(loaders: Any, key: int | str | None, replace: Callable[[Any], Any], *, strict: bool) -> Any:
+    """Replace a loader, or the one that ``key`` names among several. The default is the first."""
+    if combined := combined_parts(loaders):
+        return combined[1](replace_one(combined[0], key, replace, strict=strict))
+    if not isinstance(loaders, Mapping | list | tuple) or not loaders:
+        return replace(loaders)
+    members = dict(loaders) if isinstance(loaders, Mapping) else dict(enumerate(loaders))
+    if strict and key is not None and key not in members:
+        raise SetupError(f"loader={key!r} names no training loader. Choose from: {list(members)}.")
+    chosen = key if key in members else next(iter(members))
+    members[chosen] = replace(members[chosen])
+    return members if isinstance(loaders, Mapping) else list(members.values())

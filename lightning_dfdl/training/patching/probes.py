@@ -1,0 +1,100 @@
+"""Catching, by how it behaves, a step that cannot be replayed on counterfactuals."""
+
+import inspect
+import random
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_dfdl.core.containers import has_rows, zipped
+from lightning_dfdl.core.isolation import own_randomness
+from lightning_dfdl.errors import DFDLWarning, SetupError
+
+_FORWARD = "Pass forward=lambda module, batch: ..., which runs just the model, to DomainFaithfulCallback."
+_MOST_MEMBERS = 100
+_TRIALS = 5  # each from another random state, since a step may blend only some of its batches
+
+
+def check_rows_stay(
+    scores_of: Callable[[Any], Tensor], batch: Any, rows: int, device: torch.device, *, replays: bool
+) -> None:
+    """Replace a batch's first row by its last, and see which outputs change. All ranks run the model equally often."""
+
+    def with_first(row: int) -> Tensor:
+        order = [row, *range(1, rows)]
+
+        def edited(found: list[Any]) -> Any:
+            if not has_rows(leaf := found[0], rows):
+                return leaf.clone() if isinstance(leaf, Tensor) else leaf
+            return leaf[order] if hasattr(leaf, "shape") else type(leaf)(leaf[place] for place in order)
+
+        return scores_of(zipped(edited, [batch]))
+
+    def differing(first: Tensor, second: Tensor) -> Tensor:
+        tolerance = 1e-3 * first.nan_to_num(neginf=0).abs().mean() + 1e-6
+        return ((first - second).abs().flatten(1) > tolerance).any(dim=1).cpu()
+
+    changed, noisy = torch.zeros(rows, dtype=torch.bool), False
+    with own_randomness(device):
+        for trial in range(_TRIALS):
+            plain = with_first(0)
+            changed |= differing(plain, with_first(rows - 1))
+            noisy = noisy or (trial == 0 and bool(differing(plain, with_first(0)).any()))  # a generator of its own
+            random.getrandbits(4096), np.random.random(97), torch.rand(97), torch.rand(97, device=device)
+    if noisy or not changed[1:].any():
+        return
+    remedy = _FORWARD if replays else "Make forward= and the batch-transfer hooks keep each row in its place."
+    if not changed[0]:
+        raise SetupError(f"The step moves the rows of a batch, so rules would be applied to the wrong ones. {remedy}")
+    warnings.warn(
+        "One row of a batch changes the outputs for others, so the step blends or sorts rows, as Mixup does, and rules "
+        f"are applied to the wrong inputs. {remedy} A model that itself attends across rows needs no change.",
+        DFDLWarning,
+        stacklevel=2,
+    )
+
+
+def _state(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield what shows that a value was changed in place."""
+    if isinstance(value, int | float | str | bool):
+        yield name, repr(value)
+    elif isinstance(value, Tensor):
+        yield name, (id(value), value.detach().sum().item() if value.numel() < 1000 else 0)
+    elif isinstance(value, list | dict | set | deque):
+        yield name, len(value)
+        members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        if depth and len(value) <= _MOST_MEMBERS:
+            yield from (pair for key, member in members for pair in _state(f"{name}[{key!r}]", member, depth - 1))
+    elif depth and not (callable(value) or inspect.ismodule(value) or hasattr(value, "fit_loop")):
+        for key, member in list(getattr(value, "__dict__", {}).items())[:_MOST_MEMBERS]:
+            yield from _state(f"{name}.{key}", member, depth - 1)
+
+
+def _world(module: nn.Module, step: Callable[..., Any]) -> dict[str, Any]:
+    own = vars(nn.Module())
+    roots = {f"self.{name}": value for name, value in vars(module).items() if name not in own}
+    with suppress(TypeError, ValueError):
+        used = inspect.getclosurevars(inspect.unwrap(step))
+        roots |= {**used.globals, **used.nonlocals}
+    with torch.no_grad():
+        return dict(pair for name, value in roots.items() for pair in _state(name, value, 2))
+
+
+@contextmanager
+def noticing_side_effects(module: nn.Module, step: Callable[..., Any]) -> Iterator[None]:
+    """Warn if the replays in a block change what the module holds, or a variable that its step names."""
+    before = _world(module, step)
+    yield
+    if changed := [name for name, value in _world(module, step).items() if before.get(name) != value]:
+        warnings.warn(
+            f"training_step changes {changed[0]} before the model returns, and rules replay the step on "
+            f"counterfactuals, so that happens more than once a batch. {_FORWARD}",
+            DFDLWarning,
+            stacklevel=2,
+        )
