@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 
 
@@ -24,6 +24,12 @@ class SetupError(DFDLError, ValueError):
 
 class DataError(DFDLError, ValueError):
     """A file or a data set is missing, malformed, or from a newer version."""
+
+
+class MissingColumnError(DataError):
+    """A table lacks a column. ``columns`` are those that it has."""
+
+    columns: Sequence[str] = ()
 
 
 class MissingExtraError(DFDLError, ImportError):

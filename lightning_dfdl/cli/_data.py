@@ -13,6 +13,7 @@ from lightning_dfdl._files import StrPath
 from lightning_dfdl.cli._options import note
 from lightning_dfdl.cli._outcomes import Outcomes
 from lightning_dfdl.errors import DataError
+from lightning_dfdl.rules.files import RuleFile
 from lightning_dfdl.rules.generators import Perturb
 from lightning_dfdl.rules.matchers import (
     Between,
@@ -27,6 +28,7 @@ from lightning_dfdl.rules.matchers import (
     with_leaves,
 )
 from lightning_dfdl.rules.rule import Rule, parts
+from lightning_dfdl.rules.satisfying import Satisfy
 from lightning_dfdl.tables import Table
 from lightning_dfdl.tables.cells import NO_VALUE, as_text, printed_list
 from lightning_dfdl.tables.numbers import is_padded, with_point
@@ -47,7 +49,7 @@ class DataTable:
     def __init__(
         self,
         path: StrPath,
-        rules: Sequence[Rule],
+        file: RuleFile,
         *,
         text: str | None = None,
         label: str | None = None,
@@ -57,23 +59,31 @@ class DataTable:
         encoding: str | None = None,
     ) -> None:
         readers: dict[Any, list[Any]] = defaultdict(list)
-        for rule in rules:
+        for rule in file.rules:
             for field, reader in readers_of(rule):
                 readers[field].append(reader)
-        named = [name for name in (*readers, text, label, by, *predictions, *lists) if isinstance(name, str)]
+        # In format 2 `text` is the input, whatever its column is called, and a record with no other field is that text.
+        inputs = {None, "text"} if file.version > 1 else {None}
+        named = [
+            name
+            for name in (*(field for field in readers if field not in inputs), text, label, by, *predictions, *lists)
+            if isinstance(name, str)
+        ]
         self.table = table = Table(path, list(dict.fromkeys(named)), expected=["text", "label"], encoding=encoding)
         self.numbers, self.has_predictions = table.numbers, len(predictions) == 1
         self._outcomes = Outcomes(table, label, predictions, by)
         self.outcomes, self.label_names = self._outcomes.read, self._outcomes.label_names
         listing = {*map(table.place, lists), *table.sheet.lists}
-        places = {field: self._input(text) if field is None else table.place(field) for field in readers}
+        places = {field: self._input(text) if field in inputs else table.place(field) for field in readers}
         self._columns = {
             field: _Column(table, place, readers[field], listed=place in listing) for field, place in places.items()
         }
         table.check()
         # Where records have several fields, rules with none must be pointed at this one.
-        self._input_name = table.columns[places[None]] if None in places and len(places) > 1 else None
-        self.records: list[Any] = self._columns[None].values if list(places) == [None] else self._records(places)
+        self._input_name = table.columns[places[None]] if None in places and not inputs.issuperset(places) else None
+        self.records: list[Any] = (
+            next(iter(self._columns.values())).values if places and inputs.issuperset(places) else self._records(places)
+        )
 
     def _records(self, places: dict[Any, int]) -> list[dict[Any, Any]]:
         hidden = {*self._outcomes.places, *places.values()}
@@ -90,7 +100,7 @@ class DataTable:
         free = [place for place in range(len(table.columns)) if place not in taken and any(table.texts(place))]
         if len(free) != 1:
             raise DataError(
-                f"Some rules have no field, and {table.path} has the columns {table.columns[:12]}. "
+                f"Some rules read the input itself, and {table.path} has the columns {table.columns[:12]}. "
                 "Name the one that they read with --input."
             )
         return free[0]
@@ -99,6 +109,8 @@ class DataTable:
         """Return the rule as it reads these records: with the table's own spellings of its values, and a field."""
         when = with_leaves(rule.when, lambda leaf: self._pointed(self._widened(leaf)))
         generator = self._pointed(rule.counterfactual)
+        if when is not rule.when and isinstance(generator, Satisfy):
+            generator = Satisfy(with_leaves(generator.when, self._widened))
         if when is rule.when and generator is rule.counterfactual:
             return rule
         return dataclasses.replace(rule, when=when, counterfactual=generator)
@@ -122,13 +134,14 @@ class DataTable:
         for leaf in (leaf for leaf in leaves(rule.when) if isinstance(leaf, OneOf)):
             column = self._columns[leaf.field]
             for value in leaf.values:
-                if value not in column.read and not column.equal_to(value):
+                if value not in column.read and not column.equal_to(value) and not _is_number(value):
                     yield value, column.name, column.texts
 
 
 def readers_of(rule: Rule) -> Iterator[tuple[Any, Any]]:
     """Yield each field that a rule reads, with the matcher, generator or direction that reads it."""
-    for piece in (*leaves(rule.when), rule.counterfactual):
+    generator = rule.counterfactual
+    for piece in (*leaves(rule.when), *(leaves(generator.when) if isinstance(generator, Satisfy) else [generator])):
         yield from ((field, piece) for field in fields_of(piece) or ())
     yield from ((field, part) for part in parts(rule) if (field := getattr(part, "field", None)) is not None)
 

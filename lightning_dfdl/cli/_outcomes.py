@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_dfdl.cli._options import note
 from lightning_dfdl.errors import DataError, suggester
-from lightning_dfdl.rules._file import words
+from lightning_dfdl.rules.files import split_list
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.tables import Table
 from lightning_dfdl.tables.cells import NO_VALUE, printed_list
@@ -137,7 +137,7 @@ def _names_in(text: str, multilabel: bool) -> list[str]:
     printed = printed_list(text)
     if printed is not None and (multilabel or re.search("['\"]", text)):
         return printed
-    return words.items(text) if multilabel else [text]
+    return split_list(text) if multilabel else [text]
 
 
 def _without_affixes(columns: list[str], named: Collection[str]) -> list[str]:

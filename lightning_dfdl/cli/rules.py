@@ -1,4 +1,4 @@
-"""``dfdl rules init``, ``check`` and ``preview``."""
+"""``dfdl rules init``, ``upgrade``, ``check`` and ``preview``."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,44 +6,61 @@ from typing import Annotated, Any
 import typer
 
 from lightning_dfdl.cli import _options as options
-from lightning_dfdl.errors import DataError
+from lightning_dfdl.errors import DataError, SetupError
 from lightning_dfdl.reporting.terminal import print_table, printable
 
-app = typer.Typer(help="Start, check and preview a rule file.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Start, upgrade, check and preview a rule file.", no_args_is_help=True, rich_markup_mode=None)
 
-_GUIDE = [
-    ["column", "what to write"],
-    ["name", "Any name. Rows that share one make one rule, and share out its probability."],
-    ["field", "The column of the data that the rule reads. Empty means the input itself, such as the text."],
-    ["match", "contains (whole words, any letter case), regex, equals, prefix, in or between."],
-    ["value", "What to look for. Put commas between several words or codes. Write a range as 18 to 65."],
-    ["then", "A label; or X or Y; or never X; or unchanged, if the counterfactual must not change the answer."],
-    ["probability", "How often, such as 0.9 or 90%. Empty means always."],
-    ["counterfactual", "How to make new examples: empty (reuse matching rows), insert, set, swap, or perturb: 0.5."],
-    ["source", "Where the rule comes from. Every report shows it."],
-    ["any other", "Kept as a note."],
-]
+
+def _refuse_existing(file: Path) -> None:
+    if file.expanduser().exists():
+        raise DataError(f"{file} exists already. Name another file, so that none of your rules are lost.")
 
 
 @app.command()
 def init(
     file: Annotated[Path, typer.Argument(help="Where to write. The suffix sets the format.")] = Path("rules.xlsx"),
+    labels: Annotated[
+        str, typer.Option(help="The model's labels, for the examples and a drop-down list.")
+    ] = "ham,spam",
 ) -> None:
-    """Write a starter workbook, with example rules to replace and a sheet of help."""
-    from lightning_dfdl.rules import Contains, InsertWord, Never, Regex, Rule, SwapWithin, Unchanged
-    from lightning_dfdl.rules._file.writing import write_rules
+    """Write a starter workbook, with an example of each kind of rule, drop-down lists and a sheet of help."""
+    from lightning_dfdl.cli._starter import HELP, starter_rules
+    from lightning_dfdl.rules.files import split_list, write_rules
 
-    if file.exists():
-        raise DataError(f"{file} exists already. Name another file, so that none of your rules are lost.")
-    prizes, pronouns = ["prize", "free gift"], ["he", "she"]
-    examples = [
-        Rule("prize", Contains(prizes), "spam", InsertWord(prizes), source="example: an exact rule"),
-        Rule("link", Regex("https?://"), {"spam": 0.9, "ham": 0.1}, source="example: a soft rule"),
-        Rule("thanks", Contains("thanks"), Never("spam"), source="example: a forbidden label"),
-        Rule("pronoun", Contains(pronouns), Unchanged(), SwapWithin([pronouns]), source="example: a fairness rule"),
-    ]
-    write_rules(file, examples, {"help": _GUIDE})
+    _refuse_existing(file)
+    names = list(dict.fromkeys(split_list(labels)))
+    if len(names) < 2:
+        raise SetupError("--labels needs two or more names, such as approve,decline. For a regression, leave it out.")
+    answers = [*names[:500], *(f"never {name}" for name in names[:500]), "unchanged", "unchanged within 1%"]
+    write_rules(file, starter_rules(*names[:2]), version=2, further_sheets={"help": HELP}, menus={"then": answers})
     print(printable(f"Wrote {file}. Replace its rules with yours, then check it with `dfdl rules check`."))
+
+
+@app.command()
+def upgrade(
+    file: options.RuleFile,
+    out: Annotated[
+        Path | None, typer.Option(help="Where to write. Default: beside FILE, with -2 after its name.")
+    ] = None,
+    labels: options.Labels = None,
+    concept: options.Concepts = None,
+    multilabel: options.Multilabel = False,
+    encoding: options.Encoding = None,
+) -> None:
+    """Convert a rule file of format 1 to format 2. The rules keep their meaning and their fingerprint."""
+    from lightning_dfdl.cli._workspace import open_rules
+    from lightning_dfdl.rules.files import SUFFIXES, write_upgraded
+
+    found = open_rules(file, labels, concept, multilabel=multilabel, encoding=encoding)
+    if found.version != 1:
+        raise DataError(f"{file} is in format {found.version} already. Use it as it is.")
+    suffix = file.suffix if file.suffix.lower() in SUFFIXES else ".xlsx" if file.suffix.lower() == ".xlsm" else ".csv"
+    out = out or file.with_name(f"{file.stem}-2{suffix}")
+    _refuse_existing(out)
+    for old, new in write_upgraded(out, found.rules).items():
+        options.note(f"The notes under {old!r} are now under {new!r}, and still change no rule.")
+    print(printable(f"Wrote {out}. {file} is as it was, and keeps any titles, comments and other sheets."))
 
 
 @app.command()
@@ -57,49 +74,38 @@ def check(
     label: options.Label = None,
     lists: options.Lists = None,
     encoding: options.Encoding = None,
+    seed: options.Seed = 0,
 ) -> None:
-    """List every problem of a rule file by cell. With --data, show each rule's coverage, conflicts and agreement."""
-    import pandas as pd
+    """Read each rule back as a sentence, or list every problem by cell, and find rules that contradict each other.
 
-    from lightning_dfdl.auditing import coverage
+    With --data, also show each rule's coverage and agreement, and its conflicts on rows and on counterfactuals.
+    """
+    from lightning_dfdl.cli import _check
     from lightning_dfdl.cli._workspace import open_workspace
-    from lightning_dfdl.rules._file.counterfactual import generator_text
-    from lightning_dfdl.rules._file.when import matcher_cells
-    from lightning_dfdl.rules.consequences import describe_all
-    from lightning_dfdl.rules.rule import parts
 
     columns = {"text": text, "label": label, "lists": lists or ()}
     rules, table = open_workspace(
-        file, labels, concept, data, columns=columns, encoding=encoding, multilabel=multilabel
+        file, labels, concept, data, columns=columns, encoding=encoding, on_read=_check.read_back, multilabel=multilabel
     )
-    if table is None:
-        understood = pd.DataFrame(
-            {
-                "rule": rule.name,
-                "when": " ".join(matcher_cells(rule.when).values()).strip(),
-                "then": describe_all(parts(rule)),
-                "counterfactual": generator_text(rule.counterfactual, rule.when) or "resample",
-                "source": rule.source,
-            }
-            for rule in rules
-        )
-        print_table(understood)
-    else:
-        summary = coverage(
-            rules, table.records, table.outcomes(rules.compiled.space)["targets"], row_numbers=table.numbers
-        )
-        print_table(summary, f"Shares of {len(table.records):,} rows", missing="no data")
-        for name in summary["rule"][summary["support"] == 0][:20]:
-            options.note(f"Warning: rule {name!r} matches no row.")
-    print(f"{len(rules):,} rule{'s' * (len(rules) > 1)}, no problems.")
+    _check.refuse_the_impossible(rules)
+    warnings = _check.check_alone(rules) if table is None else _check.check_against(rules, table, seed)
+    ending = f" in their cells, and {warnings:,} warning{'s' * (warnings > 1)}" if warnings else ""
+    print(f"{len(rules):,} rule{'s' * (len(rules) > 1)}, no problems{ending}.")
 
 
-def _shown(record: Any, other: Any) -> str:
-    """Return a record, or of a row of several fields those that differ from the other."""
+def _shown(record: Any, other: Any, fields: Any) -> str:
+    """Return a record, or of a row of several fields those that differ from the other, or else the rule's own."""
     if not isinstance(record, dict):
         return str(record)
-    differing = {name: value for name, value in record.items() if value != other[name]} or record
-    return "; ".join(f"{name}: {value}" for name, value in differing.items())
+    names = [name for name, value in record.items() if _value(value) != _value(other[name])]
+    names = [name for name in record if name in fields] if not names or len(names) > 8 else names
+    return "; ".join(f"{name}: {_value(record[name])}" for name in names or record)
+
+
+def _value(value: Any) -> str:
+    if value is None or value == "" or value != value:
+        return "(empty)"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 @app.command()
@@ -116,10 +122,11 @@ def preview(
     encoding: options.Encoding = None,
     seed: options.Seed = 0,
 ) -> None:
-    """Show counterfactuals beside the rows that they were made from."""
+    """Show counterfactuals beside the rows that they were made from. A direction shows the two ends of its sweep."""
     import pandas as pd
 
-    from lightning_dfdl.auditing.preview import sample_counterfactuals
+    from lightning_dfdl.auditing.preview import Sampler
+    from lightning_dfdl.cli._data import readers_of
     from lightning_dfdl.cli._workspace import open_workspace
     from lightning_dfdl.rules.consequences import describe_all
     from lightning_dfdl.rules.rule import parts
@@ -129,8 +136,9 @@ def preview(
         file, labels, concept, data, columns=columns, encoding=encoding, multilabel=multilabel
     )
     assert table is not None
-    shown = []
-    for rule, pairs, reason in sample_counterfactuals(rules, table.records, table.numbers, count, seed):
-        cells = [(_shown(old, new), _shown(new, old)) for old, new in pairs] or [("", f"(none: {reason})")]
-        shown += [(rule.name, old, new, describe_all(parts(rule))) for old, new in cells]
+    sampler, shown = Sampler(rules, table.records, table.numbers, seed), []
+    for number, rule in enumerate(rules):
+        fields, demand = dict(readers_of(rule)), describe_all(parts(rule), rules.compiled.space.regression)
+        cells = [(_shown(old, new, fields), _shown(new, old, fields)) for old, new in sampler.pairs(number, count)]
+        shown += [(rule.name, *pair, demand) for pair in cells or [("", f"(none: {sampler.why_none(number)})")]]
     print_table(pd.DataFrame(shown, columns=["rule", "original", "counterfactual", "should be"]))

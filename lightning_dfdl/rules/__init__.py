@@ -26,6 +26,7 @@ from lightning_dfdl.rules.matchers import (
 )
 from lightning_dfdl.rules.rule import Rule
 from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.satisfying import Satisfy
 
 __all__ = [
     "Always",
@@ -51,6 +52,7 @@ __all__ = [
     "Regex",
     "Rule",
     "RuleSet",
+    "Satisfy",
     "SetField",
     "SwapWithin",
     "Unchanged",

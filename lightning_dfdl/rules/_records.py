@@ -10,6 +10,7 @@ import numpy as np
 from lightning_dfdl.errors import RuleError, suggest
 
 Field = str | int | None
+TEXT = "text"
 _SCALARS = (str, int, float, bytes, type(None))
 
 
@@ -18,8 +19,8 @@ def _by_attribute(record: Any, field: Field) -> bool:
 
 
 def read_field(record: Any, field: Field) -> Any:
-    """Return a field by key, index or attribute. ``None`` means the record itself."""
-    if field is None:
+    """Return a field by key, index or attribute. ``None`` means the record itself, as does ``"text"`` in a text."""
+    if field is None or (field == TEXT and isinstance(record, str)):
         return record
     try:
         if type(field) is not int and type(record) is not dict and _by_attribute(record, field):
@@ -33,7 +34,7 @@ def read_field(record: Any, field: Field) -> Any:
 
 def with_field(record: Any, field: Field, value: Any) -> Any:
     """Return a copy of the record with one field replaced."""
-    if field is None:
+    if field is None or (field == TEXT and isinstance(record, str)):
         return value
     if type(record) is tuple and type(field) is int and 0 <= field < len(record):
         return (*record[:field], value, *record[field + 1 :])

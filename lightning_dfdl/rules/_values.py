@@ -46,6 +46,11 @@ def date_in(text: str) -> date | None:
         return None
 
 
+def is_date(item: Any) -> bool:
+    """Return whether an item is a date, or a text that writes one year first."""
+    return isinstance(item, date) or (isinstance(item, str) and date_in(item) is not None)
+
+
 def moment_of(item: Any) -> datetime | None:
     """Return an item as the time on its own clock, where a date is its midnight, or ``None`` for no value."""
     found = date_in(item) if isinstance(item, str) else item

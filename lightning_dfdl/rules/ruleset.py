@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DFDLWarning, RuleError, SetupError
-from lightning_dfdl.rules._file.reading import read_rules
-from lightning_dfdl.rules._file.writing import write_rules
 from lightning_dfdl.rules.compiled import CompiledRules
 from lightning_dfdl.rules.consequences import AtLeast, AtMost, Consequence
+from lightning_dfdl.rules.files import read_rules, write_rules
 from lightning_dfdl.rules.fingerprint import digest
 from lightning_dfdl.rules.matchers import listed
 from lightning_dfdl.rules.rule import Rule, parts
@@ -89,7 +88,19 @@ class RuleSet:
         regression: bool | None = None,
         encoding: str | None = None,
     ) -> "RuleSet":
-        """Read a CSV, TSV, XLSX, YAML or JSON rule file. It runs no code, and its error lists every problem by cell."""
+        """Read a CSV, TSV, XLSX, YAML or JSON rule file. It runs no code, and its error lists every problem by cell.
+
+        Args:
+            path: The file, in either format of docs/rule-files.md.
+            labels: The model's outputs, in order. This and the next five arguments are those of ``RuleSet``.
+            encoding: That of a text file, such as ``"cp1251"``. By default it is Unicode, or else Windows-1252.
+
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = (path := pathlib.Path(folder, "rules.csv")).write_text("when,then\\nage < 18,never approve")
+        ...     RuleSet.from_file(path, labels=["approve", "decline"]).match({"age": 17})
+        [True]
+        """
         labels = _label_names(labels)
         found = read_rules(path, labels, concepts or {}, multilabel=multilabel, encoding=encoding)
         for doubt in found.checked():
@@ -105,8 +116,19 @@ class RuleSet:
         )
 
     def to_file(self, path: StrPath) -> None:
-        """Write the rules in the format that the suffix names. A rule that a file cannot hold is refused by name."""
-        write_rules(path, self._rules)
+        """Write the rules, in format 1 where that can hold them. A rule that needs code is refused by name.
+
+        Args:
+            path: Where to write. Its suffix is ``.csv``, ``.tsv``, ``.xlsx``, ``.yaml`` or ``.json``.
+
+        >>> import pathlib, tempfile
+        >>> from lightning_dfdl.rules import Missing
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     RuleSet([Rule("r", Missing("age"), "no")], ["no", "yes"]).to_file(path := pathlib.Path(folder, "r.yml"))
+        ...     "when: age is empty" in path.read_text()
+        True
+        """
+        write_rules(path, self._rules, regression=self.compiled.space.regression)
 
     def __len__(self) -> int:
         return len(self._rules)

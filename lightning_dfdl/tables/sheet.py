@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_dfdl.errors import DataError, suggest
+from lightning_dfdl.errors import DataError, MissingColumnError, suggester
 
 _MAX_LETTERED = 18_278  # column ZZZ
 HEADER_WITHIN = 50  # rows, which leaves room for a title and some notes
@@ -101,9 +101,12 @@ class Sheet:
 
     def require(self, names: Iterable[str]) -> None:
         """Refuse a table that lacks some of these columns."""
-        missing = [f"no column {name!r}. {suggest(name, self.columns)}" for name in names if self.find(name) is None]
+        nearest = suggester(self.columns)
+        missing = [f"no column {name!r}. {nearest(name)}" for name in names if self.find(name) is None]
         if missing:
-            raise DataError(f"{self.path} has {' It has '.join(missing)}")
+            error = MissingColumnError(f"{self.path} has {' It has '.join(missing[:20])}")
+            error.columns = self.columns
+            raise error
 
     def report(self, row: int, column: int | None, message: str, *, doubt: bool = False) -> None:
         """Note a problem of a cell, or of a whole row."""

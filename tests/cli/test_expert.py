@@ -58,7 +58,7 @@ def with_cells(changes):
 @pytest.mark.parametrize("name", ["rules.xlsx", "start.csv", "start.yaml"])
 def test_the_starter_passes_its_own_check_and_is_never_overwritten(dfdl, name):
     dfdl("rules", "init", name)
-    assert "4 rules, no problems" in dfdl("rules", "check", name, "--labels", "ham,spam")
+    assert "8 rules, no problems." in dfdl("rules", "check", name, "--labels", "ham,spam")
     assert "exists already" in dfdl("rules", "init", name, status=2)
 
 

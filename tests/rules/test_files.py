@@ -342,7 +342,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" fo
         (lambda: text("[" * 100_000, "rules.json"), "nests too deeply"),
         (lambda: text(LAUGHS, "rules.yaml"), "aliases stand for over the limit"),
         (lambda: text("- !!python/object/apply:open [made, w]", "rules.yaml"), "tag .* is not allowed"),
-        (lambda: text('{"version": 2, "rules": []}', "rules.json"), "format version 2.*Upgrade"),
+        (lambda: text('{"version": 3, "rules": []}', "rules.json"), "format version 3.*Upgrade"),
         (lambda: text("not a workbook", "rules.xlsx"), "not a readable workbook"),
         (lambda: "absent.csv", "Check the path"),
     ],
@@ -364,7 +364,7 @@ def test_users_text_is_no_formula_in_exported_sheets():
 
 
 @pytest.mark.parametrize(
-    "rule", [Rule("mine", bool, "none"), Rule("mine", Contains("a"), "none", InsertWord("a", within=3))]
+    "rule", [Rule("mine", bool, "none"), Rule("mine", Contains("a"), "none", lambda record, rng: record)]
 )
 def test_a_rule_that_no_file_can_hold_is_refused_and_the_old_file_stays(rule):
     before = Path(saved()).read_bytes()

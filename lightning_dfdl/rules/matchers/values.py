@@ -14,7 +14,7 @@ import numpy as np
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules._builtin import listed
 from lightning_dfdl.rules._records import Field, items, read_field
-from lightning_dfdl.rules._values import date_in, moment_of, number_of
+from lightning_dfdl.rules._values import date_in, is_date, moment_of, number_of
 from lightning_dfdl.rules.columns import Column, Columns
 from lightning_dfdl.rules.matchers.base import Anchor, FieldMatcher, Mask, Matcher, each, holds_numbers
 
@@ -284,7 +284,7 @@ class Compare(Matcher):
 
     def _pair(self, first: Any, second: Any) -> bool:
         test = OPERATORS[self.op]
-        if self.factor == 1 and (_is_date(first) or _is_date(second)):
+        if self.factor == 1 and (is_date(first) or is_date(second)):
             moments = moment_of(first), moment_of(second)
             return None not in moments and test(*moments)
         try:
@@ -311,7 +311,3 @@ class Compare(Matcher):
 
     def fields_read(self) -> tuple[Field, ...]:
         return tuple(dict.fromkeys((self.field, self.other)))
-
-
-def _is_date(item: Any) -> bool:
-    return isinstance(item, date) or (isinstance(item, str) and date_in(item) is not None)

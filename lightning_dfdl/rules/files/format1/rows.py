@@ -1,43 +1,23 @@
 """From the rows of a rule file to rules, with every problem noted at its cell."""
 
-import difflib
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from lightning_dfdl._files import StrPath
-from lightning_dfdl.errors import DataError, DFDLError, RuleError, suggest
-from lightning_dfdl.rules._file.counterfactual import parse_generator
-from lightning_dfdl.rules._file.table import COLUMNS, MAX_RULES, read_table
-from lightning_dfdl.rules._file.then import ThenReader, then_text
-from lightning_dfdl.rules._file.when import parse_field, parse_kind, parse_matcher
-from lightning_dfdl.rules.consequences import SUM_TOLERANCE, AnyOf, Part, parts_of
+from lightning_dfdl.errors import DataError, RuleError
+from lightning_dfdl.rules.consequences import SUM_TOLERANCE, AnyOf, Consequence, parts_of
+from lightning_dfdl.rules.files.cells import MAX_RULES, Cells, looks_like_a_condition, read_reach
+from lightning_dfdl.rules.files.format1.counterfactual import parse_generator
+from lightning_dfdl.rules.files.format1.then import ThenReader, then_text
+from lightning_dfdl.rules.files.format1.when import parse_field, parse_kind, parse_matcher
+from lightning_dfdl.rules.files.labels import Labels
 from lightning_dfdl.rules.rule import Rule
-from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.tables.numbers import parse_number
-from lightning_dfdl.tables.sheet import Problem, Sheet, key, listing, typed_cell_problem
+from lightning_dfdl.tables.sheet import Sheet, key
 
-T = TypeVar("T")
+COLUMNS = ("name", "field", "match", "value", "then", "probability", "counterfactual", "source", "applies_to")
 _SHARED = ("field", "match", "value", "counterfactual", "applies_to")  # stated once for all the rows of a rule
-
-
-@dataclass
-class RuleFile:
-    """What could be read of a file, and what could not."""
-
-    path: StrPath
-    rules: list[Rule]
-    problems: list[Problem]
-
-    def checked(self) -> list[Problem]:
-        """Raise an error that lists every problem, or else return the mere doubts."""
-        if not all(problem.doubt for problem in self.problems):
-            raise RuleError(listing(self.path, self.problems))
-        if not self.rules:
-            raise RuleError(f"{self.path} holds no rules. Add a row below the header.")
-        return self.problems
 
 
 @dataclass
@@ -47,62 +27,21 @@ class _Group:
     stated: float = 0.0  # the sum of the probabilities that are written out
 
 
-def read_rules(
-    path: StrPath,
-    labels: Sequence[str] | None,
-    concepts: Mapping[str, Any],
-    *,
-    multilabel: bool,
-    encoding: str | None = None,
-) -> RuleFile:
-    """Read a file. Without ``labels``, the names in ``then`` go unchecked."""
-    space = None
-    if labels is not None:
-        space = OutputSpace(labels, concepts, labels, multilabel=multilabel, threshold=0.5, outputs="logits")
-    reader = _Reader(read_table(path, encoding), space)
-    rules = [rule for group in reader.groups() if (rule := reader.rule(group)) is not None]
-    return RuleFile(path, rules, list(dict.fromkeys(reader.sheet.problems)))
+def read_rows(sheet: Sheet, labels: Labels) -> list[Rule]:
+    """Return the rules of a sheet, and note its problems in it."""
+    reader = _Reader(sheet, labels)
+    return [rule for group in reader.groups() if (rule := reader.rule(group)) is not None]
 
 
 class _Reader:
-    def __init__(self, sheet: Sheet, space: OutputSpace | None) -> None:
-        self.sheet, self._space = sheet, space
-        self._then = ThenReader(None if space is None else space.concepts)
-        self._places = {name: place for name in COLUMNS if (place := sheet.find(name)) is not None}
-        used = [place for place in range(len(sheet.columns)) if place not in self._places.values()]
-        self._notes = {
-            sheet.columns[place]: place
-            for place in used
-            if not sheet.columns[place].startswith("column ") or any(row[place].strip() for row in sheet.rows)
-        }
-        unused = [
-            name
-            for name in COLUMNS
-            if name not in self._places or not any(self._cell(n, name) for n in range(len(sheet.rows)))
-        ]
-        for name in self._notes:
-            sheet.find(name)  # refuses two columns of one name
-            for near in difflib.get_close_matches(key(name), unused, n=1, cutoff=0.8):
-                sheet.problems.append(Problem(0, "header", f"{name!r} is kept as a note. Did you mean {near!r}?", True))
-
-    def _raw(self, row: int, name: str) -> str:
-        return self.sheet.rows[row][self._places[name]] if name in self._places else ""
-
-    def _cell(self, row: int, name: str) -> str:
-        return self._raw(row, name).strip()
-
-    def _report(self, row: int, name: str, message: str, *, doubt: bool = False) -> None:
-        self.sheet.report(row, self._places.get(name), message, doubt=doubt)
-
-    def _attempt(self, row: int, name: str, parse: Callable[[], T], *, textual: bool = False) -> T | None:
-        kind = self.sheet.typed.get((row, self._places.get(name, -1)))
-        try:
-            if kind is not None and (kind != "number" or textual):
-                raise DataError(typed_cell_problem(kind, self._cell(row, name)))
-            return parse()
-        except DFDLError as error:
-            self._report(row, name, str(error))
-            return None
+    def __init__(self, sheet: Sheet, labels: Labels) -> None:
+        self.sheet, self._labels, self._then = sheet, labels, ThenReader(labels)
+        self._cells = cells = Cells(sheet, COLUMNS)
+        self._cell, self._report, self._attempt = cells.text, cells.report, cells.attempt
+        for name, place in cells.notes.items():
+            if (looks_like_a_condition(name) or key(name) in ("level", "target")) and cells.used(place):
+                remedy = "To make it count, convert the file with `dfdl rules upgrade`."
+                sheet.doubt("header", f"{name!r} is only a note in a sheet with a 'match' column. {remedy}")
 
     def _probability(self, row: int) -> float:
         text = self._cell(row, "probability")
@@ -123,11 +62,7 @@ class _Reader:
         groups: list[_Group] = []
         by_name: dict[str, _Group] = {}
         group = None
-        for row, cells in enumerate(self.sheet.rows):
-            if not any(map(str.strip, cells)) or (
-                cells[0].lstrip().startswith("#") and not any(map(str.strip, cells[1:]))
-            ):
-                continue
+        for row in self._cells.rows():
             name = self._cell(row, "name")
             if name in by_name:
                 group = by_name[name]
@@ -160,7 +95,7 @@ class _Reader:
         fold = str.casefold if name in ("match", "applies_to") else str
         for row in filled[1:]:
             if fold(self._cell(row, name)) != fold(self._cell(filled[0], name)):
-                first = f"{'row' if self.sheet.has_cells else 'entry'} {self.sheet.numbers[filled[0]]}"
+                first = self._cells.place(filled[0])
                 self._report(
                     row, name, f"It differs from {first}, which has the same name. Make them equal, or rename one."
                 )
@@ -169,7 +104,7 @@ class _Reader:
     def _matcher(self, rows: dict[str, int]) -> Any:
         kind = self._attempt(rows["match"], "match", lambda: parse_kind(self._cell(rows["match"], "match")))
         where = self._attempt(rows["field"], "field", lambda: parse_field(self._cell(rows["field"], "field")))
-        value, comma = self._raw(rows["value"], "value"), self.sheet.decimal_comma
+        value, comma = self._cells.raw(rows["value"], "value"), self.sheet.decimal_comma
         if kind is None:
             return None
         if kind == "regex" and value.strip() and value != value.strip():
@@ -186,7 +121,7 @@ class _Reader:
     def _consequences(self, group: _Group) -> Any:
         """Rows that name one concept share out the probability. Any other row adds a consequence of its own."""
         shares: dict[str, float] = {}
-        others: list[Part] = []
+        others: list[Consequence] = []
         before, last = len(self.sheet.problems), group.rows[0]
         for row in group.rows:
             parts = self._attempt(row, "then", lambda: self._then.parts(self._cell(row, "then")))  # noqa: B023
@@ -213,32 +148,23 @@ class _Reader:
             )
             return None
         then = [*([shares] if len(shares) > 1 else shares), *others]
-        if self._space is not None:
-            for problem in (problem for part in parts_of(then) for problem in self._space.problems_of(part)):
-                self._report(last, "then", problem)
+        for problem in self._labels.problems_of(parts_of(then)):
+            self._report(last, "then", problem)
         return then[0] if len(then) == 1 else then
-
-    def _reach(self, row: int) -> Any:
-        text = self._cell(row, "applies_to").casefold()
-        if text not in ("", "all", "matching"):
-            raise RuleError(f"{text!r} is not known. {suggest(text, ['matching', 'all'])}")
-        return text or None
 
     def rule(self, group: _Group) -> Rule | None:
         rows = {name: self._stating_row(group, name) for name in _SHARED}
         matcher, then = self._matcher(rows), self._consequences(group)
-        reach = self._attempt(rows["applies_to"], "applies_to", lambda: self._reach(rows["applies_to"]))
+        reach = self._attempt(
+            rows["applies_to"], "applies_to", lambda: read_reach(self._cell(rows["applies_to"], "applies_to"))
+        )
         text, comma = self._cell(rows["counterfactual"], "counterfactual"), self.sheet.decimal_comma
         generator = self._attempt(
             rows["counterfactual"], "counterfactual", lambda: parse_generator(text, matcher, decimal_comma=comma)
         )
         if matcher is None or then is None:
             return None
-        remarks = [
-            {"source": self._cell(row, "source")}
-            | {name: self.sheet.rows[row][place].strip() for name, place in self._notes.items()}
-            for row in group.rows
-        ]
+        remarks = [{"source": found["source"], **found["notes"]} for found in map(self._cells.remarks, group.rows)]
         merged = {name: "; ".join(dict.fromkeys(filter(None, (row[name] for row in remarks)))) for name in remarks[0]}
         rule = Rule(group.name, matcher, then, generator, applies_to=reach, source=merged.pop("source"), notes=merged)
         if len(remarks) > 1:  # so that writing puts each row's source and notes back on that row

@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from lightning_dfdl.errors import RuleError, suggest
-from lightning_dfdl.rules._file import words
 from lightning_dfdl.rules._records import Field
+from lightning_dfdl.rules.files import words
+from lightning_dfdl.rules.files.generators import listed_values
 from lightning_dfdl.rules.matchers import Between, Contains, Equals, Matcher, OneOf, Prefix, Regex
 from lightning_dfdl.tables.numbers import parse_number, with_point
 
@@ -40,7 +41,7 @@ def parse_matcher(kind: str, value: str, field: Field, *, decimal_comma: bool) -
     if kind == "equals":
         return Equals(words.unquoted(with_point(value.strip(), decimal_comma=decimal_comma)), field)
     if kind == "between":
-        return _range(value.strip(), field, decimal_comma)
+        return parse_range(value.strip(), field, decimal_comma)
     if kind == "prefix" and not decimal_comma:  # 250,401 is two codes here, and never an amount
         return Prefix(words.items(value), field)
     listing: Any = {"contains": Contains, "prefix": Prefix, "in": OneOf}[kind]
@@ -48,7 +49,9 @@ def parse_matcher(kind: str, value: str, field: Field, *, decimal_comma: bool) -
     return matcher
 
 
-def _range(text: str, field: Field, decimal_comma: bool) -> Between:
+def parse_range(text: str, field: Field = None, decimal_comma: bool = False) -> Between:
+    """Read a range as people write one: ``18 to 65``, ``>= 65``, ``[0, 0.5)``."""
+
     def number(part: str, missing: float) -> float:
         return parse_number(part, decimal_comma=decimal_comma) if part.strip() else missing
 
@@ -70,11 +73,6 @@ def _range(text: str, field: Field, decimal_comma: bool) -> Between:
     raise RuleError(f"{text!r} is not a range. Write it as 18 to 65, or >= 65, or < 18.")
 
 
-def listed_values(matcher: Any) -> tuple[Any, ...]:
-    """Return the words or codes that a matcher lists."""
-    return next((getattr(matcher, name) for name in ("words", "values", "prefixes") if hasattr(matcher, name)), ())
-
-
 def matcher_cells(matcher: Any) -> dict[str, str]:
     """Return the three cells of a matcher."""
     kinds: dict[type, str] = {
@@ -86,8 +84,8 @@ def matcher_cells(matcher: Any) -> dict[str, str]:
         Between: "between",
     }
     kind = kinds.get(type(matcher))
-    if kind is None:
-        raise RuleError("its `when` is a function or a combination, and a row holds one plain matcher")
+    if kind is None or getattr(matcher, "dated", False) or (isinstance(matcher.field, int) and matcher.field < 0):
+        raise RuleError("a row of format 1 holds one plain matcher")
     if kind == "regex":
         value = matcher.pattern
     elif kind == "equals":

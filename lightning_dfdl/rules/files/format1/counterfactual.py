@@ -4,12 +4,10 @@ import re
 from typing import Any
 
 from lightning_dfdl.errors import RuleError, suggest
-from lightning_dfdl.rules._file import words
-from lightning_dfdl.rules._file.when import field_text, listed_values, parse_field
+from lightning_dfdl.rules.files import words
+from lightning_dfdl.rules.files.format1.when import field_text, parse_field
+from lightning_dfdl.rules.files.generators import VERBS, listed_values, make_generator
 from lightning_dfdl.rules.generators import InsertWord, Perturb, SetField, SwapWithin
-from lightning_dfdl.tables.numbers import parse_number
-
-VERBS = ("resample", "insert", "set", "swap", "perturb")
 
 
 def parse_generator(text: str, matcher: Any, *, decimal_comma: bool) -> Any:
@@ -28,20 +26,8 @@ def parse_generator(text: str, matcher: Any, *, decimal_comma: bool) -> Any:
     if matcher is None:  # the row has that problem already, and the rest cannot be judged without it
         return None
     field = parse_field(named) if named else matcher.field
-    if verb == "perturb":
-        if not given:
-            raise RuleError("It needs the size of the noise, as in 'perturb: 0.5'.")
-        return Perturb(parse_number(given, decimal_comma=decimal_comma), field)
     own = listed_values(matcher) if field == matcher.field else ()
-    if not given and not own:
-        raise RuleError(f"The rule lists no values to {verb}. Add some, as in '{verb}: a, b'.")
-    if verb == "swap":
-        return SwapWithin(
-            [words.values(group, decimal_comma=decimal_comma) for group in words.split(given, "/")] if given else [own],
-            field,
-        )
-    values = words.values(given, decimal_comma=decimal_comma) if given else own
-    return InsertWord(values, field) if verb == "insert" else SetField(field, choices=values)
+    return make_generator(verb, field, given, own, decimal_comma=decimal_comma)
 
 
 def generator_text(generator: Any, matcher: Any) -> str:

@@ -4,41 +4,24 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
-from lightning_dfdl.errors import RuleError, suggester
-from lightning_dfdl.rules._file import words
-from lightning_dfdl.rules.consequences import AnyOf, Never, Unchanged
-from lightning_dfdl.tables.sheet import composed
+from lightning_dfdl.errors import RuleError
+from lightning_dfdl.rules.consequences import AnyOf, Consequence, Never, Unchanged
+from lightning_dfdl.rules.files import words
+from lightning_dfdl.rules.files.labels import Labels
 
 Hard = AnyOf | Never | Unchanged
 _KEYWORDS = r"\b(or|and|never|unchanged)\b"
 
 
 class ThenReader:
-    """Reads consequences over known names. Without any, every name is taken as it stands."""
+    """Reads consequences over known names."""
 
-    def __init__(self, known: Iterable[str] | None) -> None:
-        self._known = None if known is None else dict.fromkeys(known)
-        self._folded: dict[str, list[str]] = {}
-        for name in self._known or ():
-            self._folded.setdefault(composed(name).casefold(), []).append(name)
-        self._suggest = suggester(self._known or ())
-
-    def _lookup(self, text: str) -> str | None:
-        alike = self._folded.get(text.casefold(), [])
-        return text if text in alike else alike[0] if len(alike) == 1 else None
-
-    def _name(self, text: str) -> str:
-        text = words.unquoted(text)
-        if not text:
-            raise RuleError("A label is missing. Write a label, or X or Y, or never X, or unchanged.")
-        name = text if self._known is None else self._lookup(text)
-        if name is None:
-            raise RuleError(f"{text!r} is not a label or concept. {self._suggest(text)}")
-        return name
+    def __init__(self, labels: Labels) -> None:
+        self._labels, self._lookup = labels, labels.find
 
     def _names(self, text: str) -> list[str]:
         pieces = [text] if self._lookup(text) else words.split(text, r"\sor\s")
-        return [self._name(piece) for piece in pieces]
+        return [self._labels.name(words.unquoted(piece)) for piece in pieces]
 
     def _part(self, text: str) -> Hard:
         if text.casefold() == "unchanged":
@@ -63,11 +46,11 @@ def label_text(name: str) -> str:
     return words.quoted(name, _KEYWORDS)
 
 
-def then_text(parts: Iterable[Hard]) -> str:
+def then_text(parts: Iterable[Consequence]) -> str:
     """Return the cell for some consequences."""
     return " and ".join(
         "unchanged"
         if isinstance(part, Unchanged)
-        else "never " * isinstance(part, Never) + " or ".join(map(label_text, part.concepts))
+        else "never " * isinstance(part, Never) + " or ".join(map(label_text, part.names))
         for part in sorted(parts, key=lambda part: isinstance(part, Never))
     )

@@ -1,0 +1,116 @@
+"""What ``dfdl rules check`` prints of rules that could be read."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from lightning_dfdl.auditing import coverage
+from lightning_dfdl.auditing.contradictions import Contradiction, Contradictions, example_of
+from lightning_dfdl.auditing.preview import Sampler
+from lightning_dfdl.cli._data import DataTable
+from lightning_dfdl.cli._options import note
+from lightning_dfdl.errors import RuleError, suggest
+from lightning_dfdl.reporting.terminal import print_table, printable
+from lightning_dfdl.rules import Between, Rule, RuleSet, Satisfy
+from lightning_dfdl.rules.files import counterfactuals_in_words, sentence
+from lightning_dfdl.rules.matchers import And, leaves
+from lightning_dfdl.rules.rule import LEVELS
+from lightning_dfdl.rules.satisfying import can_satisfy
+
+SHOWN = 20  # of each kind of warning
+_EXAMINED = 2_000  # rules whose conditions are tried out
+
+
+def read_back(rules: RuleSet) -> None:
+    """Print each rule as a sentence."""
+    for rule in rules:
+        source = f" ({rule.source})" if rule.source else ""
+        said = sentence(rule, regression=rules.compiled.space.regression)
+        print(printable(f"{rule.name}: {said}{source}\n    Counterfactuals: {counterfactuals_in_words(rule)}."))
+
+
+def _warn(messages: Iterable[str]) -> int:
+    shown = list(islice(messages, SHOWN + 1))
+    for message in shown[:SHOWN]:
+        note(f"Warning: {message}")
+    if len(shown) > SHOWN:
+        note("Warning: there are more like these.")
+    return len(shown[:SHOWN])
+
+
+def _outcome(first: Rule, second: Rule) -> str:
+    if first.level != second.level:
+        winner = min(first, second, key=lambda rule: LEVELS.index(rule.level))
+        return f"There {winner.name!r} wins, as a {winner.level}."
+    if first.level == "hint":
+        return "There the hints vote."
+    harm = "Such a row stops training" if first.level == "must" else "Neither wins"
+    return f"{harm}: give one an exception under `unless`, or another level."
+
+
+def _told(found: Contradiction) -> str:
+    first, second, count, total, made = found
+    among = f"the counterfactuals of {first.name!r} ({count:,} of {total:,})" if made else f"the rows ({count:,})"
+    share = f"{count / total:.0%}" if 200 * count > total else "under 1%"
+    return f"rules {first.name!r} and {second.name!r} conflict on {share} of {among}. {_outcome(first, second)}"
+
+
+def _foretold(first: Rule, second: Rule, values: dict[Any, Any] | None) -> str:
+    shown = (
+        f"{name} is empty" if value is None or value != value else f"{name} = {_short(value)}"
+        for name, value in (values or {}).items()
+    )
+    where = f", such as one with {', '.join(shown)}" if values else ""
+    return f"rules {first.name!r} and {second.name!r} conflict on a row that meets both{where}. " + _outcome(
+        first, second
+    )
+
+
+def _short(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def check_alone(rules: RuleSet) -> int:
+    """Warn of what the rules show without data, and return the number of warnings."""
+    ranges = (
+        rule
+        for rule in islice(rules, _EXAMINED)
+        if isinstance(rule.when, And)
+        and can_satisfy(rule.when)
+        and all(type(leaf) is Between for leaf in leaves(rule.when))
+    )
+    empty = (rule.name for rule in ranges if example_of(rule.when) is None)
+    warnings = _warn(
+        f"no values were found for which rule {name!r} applies. Is an `and` meant as `or`?" for name in empty
+    )
+    return warnings + _warn(_foretold(*found) for found in Contradictions(rules).foreseeable())
+
+
+def refuse_the_impossible(rules: RuleSet) -> None:
+    """Refuse rules whose own demands exclude each other."""
+    if names := [repr(rule.name) for rule in Contradictions(rules).impossible()]:
+        raise RuleError(
+            f"No answer can meet all that the rule {', '.join(names[:SHOWN])} demands. Is an `and` meant as `or`?"
+        )
+
+
+def check_against(rules: RuleSet, table: DataTable, seed: int) -> int:
+    """Print the rules' coverage of a table, warn of what it shows, and return the number of warnings."""
+    targets = table.outcomes(rules.compiled.space)["targets"]
+    summary = coverage(rules, table.records, targets, row_numbers=table.numbers)
+    print_table(summary, f"\nShares of {len(table.records):,} rows", missing="no data")
+    warnings = _warn(
+        f"rule {rule.name!r} matches no row."
+        + " Only its counterfactuals teach it." * isinstance(rule.counterfactual, Satisfy)
+        for rule, support in zip(rules, summary["support"], strict=True)
+        if not support
+    )
+    warnings += _warn(
+        f"rule {rule.name!r} names {value!r}, which column {column!r} never holds. "
+        + suggest(value, filter(None, values))
+        for rule in rules
+        for value, column, values in table.absent_values(rule)
+    )
+    search, sampler = Contradictions(rules), Sampler(rules, table.records, table.numbers, seed)
+    warnings += _warn(map(_told, search.on_rows(table.records, table.numbers)))
+    return warnings + _warn(map(_told, search.on_counterfactuals(sampler)))

@@ -1,1 +1,0 @@
-"""Rule files. ``docs/rule-files.md`` is their specification."""

@@ -1,0 +1,188 @@
+"""From the rows of a sheet to rules, and back."""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from lightning_dfdl.errors import DataError, RuleError, suggest, suggester
+from lightning_dfdl.rules._records import TEXT
+from lightning_dfdl.rules.consequences import Consequence, Distribution, Unchanged, parts_of
+from lightning_dfdl.rules.files.cells import MAX_RULES, Cells, looks_like_a_condition, read_reach
+from lightning_dfdl.rules.files.format2.counterfactual import default_generator, generator_text, read_generator
+from lightning_dfdl.rules.files.format2.syntax import Word, number, number_text
+from lightning_dfdl.rules.files.format2.then import ThenReader, then_text
+from lightning_dfdl.rules.files.format2.when import WhenReader
+from lightning_dfdl.rules.files.format2.when_text import WhenWriter, exception_of
+from lightning_dfdl.rules.files.labels import Labels
+from lightning_dfdl.rules.matchers import Always, And, Not, OneOf, leaves
+from lightning_dfdl.rules.rule import LEVELS, MUST_TARGET, Rule, default_reach, parts, swept
+from lightning_dfdl.tables.sheet import Sheet, key
+
+COLUMNS = ("name", "when", "unless", "then", "level", "target", "counterfactual", "source", "applies_to")
+MAX_CELL = 10_000
+_OF_FORMAT_1 = ("field", "match", "value", "probability")
+_FAILED: Any = object()
+
+
+def read_rows(sheet: Sheet, labels: Labels, columns: Sequence[str] | None) -> list[Rule]:
+    """Return the rules of a sheet, and note its problems in it. With ``columns``, a field must be one of them."""
+    reader = _Reader(sheet, labels, columns)
+    rows = reader.cells.rows()
+    if len(rows) > MAX_RULES:
+        raise DataError(f"{sheet.path} has more than the limit of {MAX_RULES:,} rules. Split it.")
+    for row in rows:
+        for place, cell in enumerate(sheet.rows[row]):
+            if len(cell) > MAX_CELL:
+                sheet.report(row, place, f"It is longer than the limit of {MAX_CELL:,} characters. Split the rule.")
+                return []
+    reader.question_notes()
+    return [rule for row, name in zip(rows, reader.names(rows), strict=True) if (rule := reader.rule(row, name))]
+
+
+@lru_cache(256)
+def misspelt_condition(header: str) -> str | None:
+    """Return ``when`` or ``unless`` if a column's name is nearly that."""
+    return next(iter(difflib.get_close_matches(key(header), ("when", "unless"), 1, 0.75)), None)
+
+
+def _column_check(columns: Sequence[str]) -> Callable[[str], None]:
+    known, nearest = set(map(key, columns)), suggester(columns)
+
+    def check(name: str) -> None:
+        if key(name) not in known and name != TEXT:
+            raise RuleError(f"The data has no column {name[:60]!r}. {nearest(name[:60])}")
+
+    return check
+
+
+class _Reader:
+    def __init__(self, sheet: Sheet, labels: Labels, columns: Sequence[str] | None) -> None:
+        self.cells, self._labels, self._comma = Cells(sheet, COLUMNS), labels, sheet.decimal_comma
+        self._when = WhenReader(decimal_comma=self._comma, check=None if columns is None else _column_check(columns))
+        self._then = ThenReader(labels, self._when.field, decimal_comma=self._comma)
+        self._consequences = cache(self._read_then)
+
+    def question_notes(self) -> None:
+        """A condition in a column that is not read would make its rule apply to more rows, so some are errors."""
+        cells, sheet = self.cells, self.cells.sheet
+        for name, place in cells.notes.items():
+            filled = [row for row, texts in enumerate(sheet.rows) if texts[place].strip()]
+            near = misspelt_condition(name)
+            if near and (rows := [row for row in filled if not cells.text(row, near)]):
+                sheet.report(rows[0], place, f"No rule reads this column. Did you mean {near!r}? If not, rename it.")
+            elif filled and key(name) == "match":
+                sheet.report(filled[0], place, "It belongs to format 1. State the condition under 'when'.")
+            elif filled and (key(name) in _OF_FORMAT_1 or looks_like_a_condition(name)):
+                sheet.doubt("header", f"{name!r} is kept as a note, and changes no rule. Use when, unless and then.")
+
+    def names(self, rows: Sequence[int]) -> list[str]:
+        """A rule without a name gets one from its content, so that it outlives sorting and new rows."""
+        cells, first, counts = self.cells, dict[str, int](), Counter[str]()
+        names = [cells.text(row, "name") for row in rows]
+        for row, name in zip(rows, names, strict=True):
+            if name and first.setdefault(name, row) != row:
+                message = f"{cells.place(first[name]).capitalize()} has this name too. Give each row its own."
+                cells.report(row, "name", message)
+        for place, row in enumerate(rows):
+            if names[place]:
+                continue
+            when, then = cells.text(row, "when"), cells.text(row, "then")
+            if not when and place and cells.text(rows[place - 1], "when") and cells.text(rows[place - 1], "name"):
+                message = (
+                    "It has no name and no condition, so it applies to every row. If that is meant, write `always`."
+                )
+                cells.report(row, "when", message, doubt=True)
+            stem = " ".join((f"{when[:200]}: {then[:200]}" if when else then[:200]).split())[:80].strip() or "rule"
+            while not names[place] or names[place] in first:
+                counts[stem] += 1
+                names[place] = f"{stem} ({counts[stem]})" if counts[stem] > 1 else stem
+            first[names[place]] = row
+        return names
+
+    def _read(self, row: int, name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
+        text = self.cells.text(row, name)
+        if not text and not self.cells.sheet.typed:
+            return default
+        return self.cells.attempt(row, name, lambda: parse(text) if text else default, failed=_FAILED)
+
+    def _read_then(self, text: str) -> tuple[Any, tuple[Consequence, ...]]:
+        then = self._then.read(text)
+        if problems := self._labels.problems_of(found := parts_of(then)):
+            raise RuleError(" ".join(problems))
+        return then, found
+
+    def _target(self, text: str) -> float:
+        value = number(Word(text, 0), decimal_comma="," in text)
+        if not 0 < value <= 1:
+            hint = f"Did you mean {text}%?" if 1 < value <= 100 and "%" not in text else "Write one such as 99%."
+            raise RuleError(f"{text} is not a share of the rows. {hint}")
+        return value
+
+    def rule(self, row: int, name: str) -> Rule | None:
+        cells = self.cells
+        when, unless = self._read(row, "when", self._when.read), self._read(row, "unless", self._when.read)
+        said, reach = self._read(row, "then", self._consequences), self._read(row, "applies_to", read_reach)
+        level, target = self._read(row, "level", _level, "should"), self._read(row, "target", self._target)
+        if said is None:
+            cells.report(row, "then", "It is empty. Write what follows, such as a label, or never and a label.")
+        if when is _FAILED or unless is _FAILED:
+            return None
+        if unless is not None:
+            when = Not(unless) if when is None else And((when, Not(unless)))
+        when = Always() if when is None else when
+        generator = self._read(
+            row, "counterfactual", lambda text: read_generator(text, when, self._when, decimal_comma=self._comma)
+        )
+        if said is None or any(value is _FAILED for value in (said, reach, level, target, generator)):
+            return None
+        then, found = said
+        if not cells.text(row, "counterfactual"):
+            generator = default_generator(when, found, level)
+            if any(isinstance(part, Unchanged) for part in found) and (generator is None or _fixes_every_value(when)):
+                cells.report(row, "counterfactual", "Say what must not change the answer, as in 'set sex: F, M'.")
+                return None
+        if (level == "must" or target is not None) and any(isinstance(part, Distribution) for part in found):
+            message = "No single row can break a rule that shares out probabilities. Write it as 'X at least 70%'."
+            cells.report(row, "level" if level == "must" else "target", message)
+            return None
+        try:
+            return Rule(name, when, then, generator, applies_to=reach, level=level, target=target, **cells.remarks(row))
+        except RuleError as error:
+            blamed = "target" if level == "hint" and target is not None else "counterfactual" if generator else "then"
+            cells.report(row, blamed, str(error).removeprefix(f"Rule {name!r}: "))
+            return None
+
+
+def _level(text: str) -> str:
+    if text.casefold() not in LEVELS:
+        raise RuleError(f"{text[:60]!r} is no level. {suggest(text[:60], LEVELS)}")
+    return text.casefold()
+
+
+def _fixes_every_value(when: Any) -> bool:
+    return all(isinstance(leaf, OneOf) and len(leaf.values) == 1 for leaf in leaves(when))
+
+
+def row_of(rule: Rule, *, regression: bool) -> dict[str, str]:
+    """Return a rule's cells, without its source and notes."""
+    if getattr(rule, "where", None) is not None:
+        raise RuleError("its `where` is a function")
+    (when, unless), writer = exception_of(rule.when), WhenWriter()
+    default = default_generator(rule.when, parts(rule), rule.level)
+    invariant = any(isinstance(part, Unchanged) for part in parts(rule))
+    implied = swept(rule) or (not invariant and rule.counterfactual == default)
+    usual = MUST_TARGET if rule.level == "must" else None
+    row = {
+        "name": rule.name,
+        "when": "" if type(when) is Always and unless is None else writer.text(when),
+        "unless": "" if unless is None else writer.text(unless),
+        "then": then_text(rule.then, regression=regression),
+        "level": "" if rule.level == "should" else rule.level,
+        "target": "" if rule.target is None or rule.target == usual else number_text(rule.target, percent=True),
+        "counterfactual": "" if implied else generator_text(rule.counterfactual, rule.when),
+    }
+    if max(map(len, [*row.values(), rule.source, *map(str, rule.notes.values())])) > MAX_CELL:
+        raise RuleError(f"a cell would be longer than the limit of {MAX_CELL:,} characters")
+    return row | ({} if rule.applies_to == default_reach(rule.counterfactual) else {"applies_to": str(rule.applies_to)})

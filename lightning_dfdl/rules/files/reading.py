@@ -1,0 +1,48 @@
+"""Reading a rule file of either format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_dfdl._files import StrPath
+from lightning_dfdl.errors import RuleError
+from lightning_dfdl.rules.files.format1 import rows as format_1
+from lightning_dfdl.rules.files.format2 import rows as format_2
+from lightning_dfdl.rules.files.labels import Labels
+from lightning_dfdl.rules.files.table import read_table
+from lightning_dfdl.rules.rule import Rule
+from lightning_dfdl.tables.sheet import Problem, listing
+
+
+@dataclass
+class RuleFile:
+    """What could be read of a file, and what could not."""
+
+    path: StrPath
+    version: int
+    rules: list[Rule]
+    problems: list[Problem]
+
+    def checked(self) -> list[Problem]:
+        """Raise an error that lists every problem, or else return the mere doubts."""
+        if not all(problem.doubt for problem in self.problems):
+            raise RuleError(listing(self.path, self.problems))
+        if not self.rules:
+            raise RuleError(f"{self.path} holds no rules. Add a row below the header.")
+        return self.problems
+
+
+def read_rules(
+    path: StrPath,
+    labels: Sequence[str] | None,
+    concepts: Mapping[str, Any],
+    *,
+    multilabel: bool,
+    encoding: str | None = None,
+    columns: Sequence[str] | None = None,
+) -> RuleFile:
+    """Read a file. Without ``labels`` the names in ``then`` go unchecked, and without ``columns`` the fields do."""
+    known = Labels(labels, concepts, multilabel=multilabel)
+    sheet, version = read_table(path, encoding)
+    rules = format_1.read_rows(sheet, known) if version == 1 else format_2.read_rows(sheet, known, columns)
+    return RuleFile(path, version, rules, list(dict.fromkeys(sheet.problems)))
