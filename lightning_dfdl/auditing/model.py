@@ -24,11 +24,11 @@ from lightning_dfdl.data.samples import SampleFormat, Selector, check_order
 from lightning_dfdl.data.sources import Source, all_dropped
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules._records import read_field
 from lightning_dfdl.rules.consequences import Unchanged
 from lightning_dfdl.rules.counterfactuals import RowRandom
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.predictions import Predictions
+from lightning_dfdl.rules.records import read_field
 from lightning_dfdl.rules.rule import parts
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
 from lightning_dfdl.rules.targets import by_name, dense, read_targets

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lightning_dfdl.cli import _options as options
+from lightning_dfdl.cli import options
 from lightning_dfdl.cli.factories import load_factory
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.reporting.terminal import cell, print_table, printable
@@ -56,7 +56,7 @@ def audit(
 ) -> None:
     """Measure how well a model, or a table of its predictions, follows each rule."""
     from lightning_dfdl import auditing
-    from lightning_dfdl.cli._workspace import open_workspace
+    from lightning_dfdl.cli.workspace import open_workspace
 
     if (
         (data is None) == (loader is None)

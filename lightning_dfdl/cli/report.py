@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lightning_dfdl.cli._options import refuse_overwriting
+from lightning_dfdl.cli.options import refuse_overwriting
 from lightning_dfdl.reporting.terminal import printable
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lightning_dfdl.cli import _options as options
+from lightning_dfdl.cli import options
 from lightning_dfdl.errors import DataError, SetupError
 from lightning_dfdl.reporting.terminal import print_table, printable
 
@@ -25,7 +25,7 @@ def init(
     ] = "ham,spam",
 ) -> None:
     """Write a starter workbook, with an example of each kind of rule, drop-down lists and a sheet of help."""
-    from lightning_dfdl.cli._starter import HELP, starter_rules
+    from lightning_dfdl.cli.starter import HELP, starter_rules
     from lightning_dfdl.rules.files import split_list, write_rules
 
     _refuse_existing(file)
@@ -49,7 +49,7 @@ def upgrade(
     encoding: options.Encoding = None,
 ) -> None:
     """Convert a rule file of format 1 to format 2. The rules keep their meaning and their fingerprint."""
-    from lightning_dfdl.cli._workspace import open_rules
+    from lightning_dfdl.cli.workspace import open_rules
     from lightning_dfdl.rules.files import SUFFIXES, write_upgraded
 
     found = open_rules(file, labels, concept, multilabel=multilabel, encoding=encoding)
@@ -70,6 +70,7 @@ def check(
     labels: options.Labels = None,
     concept: options.Concepts = None,
     multilabel: options.Multilabel = False,
+    regression: options.Regression = False,
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
@@ -80,15 +81,15 @@ def check(
 
     With --data, also show each rule's coverage and agreement, and its conflicts on rows and on counterfactuals.
     """
-    from lightning_dfdl.cli import _check
-    from lightning_dfdl.cli._workspace import open_workspace
+    from lightning_dfdl.cli import checking
+    from lightning_dfdl.cli.workspace import open_workspace
 
     columns = {"text": text, "label": label, "lists": lists or ()}
-    rules, table = open_workspace(
-        file, labels, concept, data, columns=columns, encoding=encoding, on_read=_check.read_back, multilabel=multilabel
-    )
-    _check.refuse_the_impossible(rules)
-    warnings = _check.check_alone(rules) if table is None else _check.check_against(rules, table, seed)
+    space: dict[str, Any] = {"multilabel": multilabel, "regression": regression or None}
+    rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
+    checking.read_back(rules, table)
+    checking.refuse_the_impossible(rules)
+    warnings = checking.check_alone(rules) if table is None else checking.check_against(rules, table, seed)
     ending = f" in their cells, and {warnings:,} warning{'s' * (warnings > 1)}" if warnings else ""
     print(f"{len(rules):,} rule{'s' * (len(rules) > 1)}, no problems{ending}.")
 
@@ -116,6 +117,7 @@ def preview(
     labels: options.Labels = None,
     concept: options.Concepts = None,
     multilabel: options.Multilabel = False,
+    regression: options.Regression = False,
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
@@ -126,15 +128,14 @@ def preview(
     import pandas as pd
 
     from lightning_dfdl.auditing.preview import Sampler
-    from lightning_dfdl.cli._data import readers_of
-    from lightning_dfdl.cli._workspace import open_workspace
+    from lightning_dfdl.cli.data import readers_of
+    from lightning_dfdl.cli.workspace import open_workspace
     from lightning_dfdl.rules.consequences import describe_all
     from lightning_dfdl.rules.rule import parts
 
     columns = {"text": text, "label": label, "lists": lists or ()}
-    rules, table = open_workspace(
-        file, labels, concept, data, columns=columns, encoding=encoding, multilabel=multilabel
-    )
+    space: dict[str, Any] = {"multilabel": multilabel, "regression": regression or None}
+    rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
     assert table is not None
     sampler, shown = Sampler(rules, table.records, table.numbers, seed), []
     for number, rule in enumerate(rules):

@@ -15,9 +15,9 @@ from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.data.units import check_units
 from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules._records import copied, same
 from lightning_dfdl.rules.counterfactuals import Counterfactual, Counterfactuals, Pool
 from lightning_dfdl.rules.index import RowIndex
+from lightning_dfdl.rules.records import copied, same
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets, minus_one_is_a_label, read_targets
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._lookup import Lookup
 from lightning_dfdl.rules.conflicts import bounds_on, satisfiable
 from lightning_dfdl.rules.fingerprint import rule_digests
+from lightning_dfdl.rules.lookup import Lookup
 from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.rule import LEVELS, Rule, parts
 from lightning_dfdl.rules.space import OutputSpace

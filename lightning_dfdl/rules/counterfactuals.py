@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_dfdl.rules._records import copied, same
 from lightning_dfdl.rules.generators import SetField, is_built_in
 from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.matchers import Always
 from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.rules.records import copied, same
 from lightning_dfdl.rules.rule import Rule, failure, holds, only_paired, swept
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.sweeps import Sweep

@@ -14,13 +14,13 @@ import numpy as np
 import regex
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._builtin import Declarative, listed, listed_texts
-from lightning_dfdl.rules._records import Field, is_missing, plain, read_field, rebuilt, same, with_field
-from lightning_dfdl.rules._values import like, number_of, text_of
-from lightning_dfdl.rules._words import WORD, find_whole
 from lightning_dfdl.rules.columns import Column, Columns, Draws
+from lightning_dfdl.rules.declarative import Declarative, listed, listed_texts
 from lightning_dfdl.rules.matchers.base import holds_numbers
 from lightning_dfdl.rules.matchers.values import spellings
+from lightning_dfdl.rules.records import Field, is_missing, plain, read_field, rebuilt, same, with_field
+from lightning_dfdl.rules.values import like, number_of, text_of
+from lightning_dfdl.rules.words import WORD, find_whole
 
 T = TypeVar("T")
 _DECLINED = object()

@@ -12,13 +12,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._builtin import Declarative, fields_of
-from lightning_dfdl.rules._records import Field, is_missing, items, plain, read_field, rebuilt, with_field
-from lightning_dfdl.rules._values import is_date, like, moment_of, number_of
 from lightning_dfdl.rules.columns import Column, Columns, Draws
+from lightning_dfdl.rules.declarative import Declarative, fields_of
 from lightning_dfdl.rules.generators import objects
 from lightning_dfdl.rules.matchers import And, Between, Compare, Equals, Missing, Not, OneOf, Or, leaves
 from lightning_dfdl.rules.matchers.base import holds_numbers
+from lightning_dfdl.rules.records import Field, is_missing, items, plain, read_field, rebuilt, with_field
+from lightning_dfdl.rules.values import is_date, like, moment_of, number_of
 
 REACH = 0.2  # how far past a lone bound a number may land, as a share of the bound
 REACH_IN_DAYS = 90
@@ -185,7 +185,7 @@ def _typed(old: Any, new: Any) -> Any:
         return new if isinstance(new, str) else str(plain(new))
     if isinstance(new, int | float) and isinstance(old, np.number | np.bool_):
         fits = isinstance(old, np.floating) or (new % 1 == 0 and np.array(new).astype(old.dtype) == new)
-        return old.dtype.type(new) if fits else _NONE
+        return np.array(new, old.dtype)[()] if fits else _NONE
     return float(new) if isinstance(old, float) and isinstance(new, int) else new
 
 

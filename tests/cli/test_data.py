@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from lightning_dfdl import DFDLError, errors
-from lightning_dfdl.cli._outcomes import columns_of_labels
-from lightning_dfdl.cli._workspace import open_workspace
+from lightning_dfdl.cli.outcomes import columns_of_labels
+from lightning_dfdl.cli.workspace import open_workspace
 from tests.cli.test_expert import dfdl  # noqa: F401
 from tests.rules.test_files import saved, text
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import Field
 from lightning_dfdl.rules.files import words
 from lightning_dfdl.rules.generators import InsertWord, Perturb, SetField, SwapWithin
+from lightning_dfdl.rules.records import Field
 from lightning_dfdl.tables.numbers import parse_number
 
 VERBS = ("resample", "insert", "set", "swap", "perturb")

@@ -18,7 +18,10 @@ from lightning_dfdl.tables.documents import write_document
 from lightning_dfdl.tables.sheet import key
 
 Rows = list[dict[str, str]]
-_MENUS = {1: {"match": KINDS}, 2: {"level": LEVELS, "counterfactual": ("satisfy", *VERBS[:-1])}}
+_MENUS: dict[int, dict[str, Sequence[str]]] = {
+    1: {"match": KINDS},
+    2: {"level": LEVELS, "counterfactual": ("satisfy", *VERBS[:-1])},
+}
 
 
 def _rows(rules: Sequence[Rule], version: int, regression: bool) -> Rows:

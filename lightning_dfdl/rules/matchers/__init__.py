@@ -4,8 +4,7 @@
 matches when any item does, and a missing value (``None`` or NaN) matches nothing but ``Missing``.
 """
 
-from lightning_dfdl.rules._builtin import fields_of, listed
-from lightning_dfdl.rules._values import MISSING_NUMBERS
+from lightning_dfdl.rules.declarative import fields_of, listed
 from lightning_dfdl.rules.matchers.base import (
     Always,
     And,
@@ -21,6 +20,7 @@ from lightning_dfdl.rules.matchers.base import (
 )
 from lightning_dfdl.rules.matchers.text import Contains, Prefix, Regex
 from lightning_dfdl.rules.matchers.values import Between, Compare, Equals, Missing, OneOf
+from lightning_dfdl.rules.values import MISSING_NUMBERS
 
 __all__ = [
     "MISSING_NUMBERS",

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._builtin import Declarative, fields_of, fields_of_all
-from lightning_dfdl.rules._records import Field, plain, read_field
 from lightning_dfdl.rules.columns import Column, Columns
+from lightning_dfdl.rules.declarative import Declarative, fields_of, fields_of_all
+from lightning_dfdl.rules.records import Field, plain, read_field
 
 Predicate = Callable[[Any], Any]
 Mask = NDArray[np.bool_]

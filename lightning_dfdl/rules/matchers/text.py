@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lightning_dfdl.rules._builtin import listed_texts
-from lightning_dfdl.rules._patterns import compile_pattern, search_in_time
-from lightning_dfdl.rules._records import Field, items
-from lightning_dfdl.rules._values import text_of
-from lightning_dfdl.rules._words import find_whole, folded_words, readings, words_in
+from lightning_dfdl.rules.declarative import listed_texts
 from lightning_dfdl.rules.matchers.base import Anchor, FieldMatcher
+from lightning_dfdl.rules.patterns import compile_pattern, search_in_time
+from lightning_dfdl.rules.records import Field, items
+from lightning_dfdl.rules.values import text_of
+from lightning_dfdl.rules.words import find_whole, folded_words, readings, words_in
 
 
 @dataclass(frozen=True, init=False)

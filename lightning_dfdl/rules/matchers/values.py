@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import RuleError, suggest
-from lightning_dfdl.rules._builtin import listed
-from lightning_dfdl.rules._records import Field, items, read_field
-from lightning_dfdl.rules._values import date_in, is_date, moment_of, number_of
 from lightning_dfdl.rules.columns import Column, Columns
+from lightning_dfdl.rules.declarative import listed
 from lightning_dfdl.rules.matchers.base import Anchor, FieldMatcher, Mask, Matcher, each, holds_numbers
+from lightning_dfdl.rules.records import Field, items, read_field
+from lightning_dfdl.rules.values import date_in, is_date, moment_of, number_of
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from lightning_dfdl.errors import RuleError, suggest
-from lightning_dfdl.rules._records import Field
 from lightning_dfdl.rules.files import words
 from lightning_dfdl.rules.files.generators import listed_values
 from lightning_dfdl.rules.matchers import Between, Contains, Equals, Matcher, OneOf, Prefix, Regex
+from lightning_dfdl.rules.records import Field
 from lightning_dfdl.tables.numbers import parse_number, with_point
 
 KINDS = ("contains", "regex", "equals", "prefix", "in", "between")

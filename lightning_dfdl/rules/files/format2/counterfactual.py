@@ -6,7 +6,6 @@ from datetime import date
 from typing import Any
 
 from lightning_dfdl.errors import RuleError, suggest
-from lightning_dfdl.rules._records import TEXT, Field
 from lightning_dfdl.rules.consequences import Consequence, Direction
 from lightning_dfdl.rules.files import words
 from lightning_dfdl.rules.files.format2.syntax import Word, number_text
@@ -15,6 +14,7 @@ from lightning_dfdl.rules.files.format2.when_text import WhenWriter, field_text
 from lightning_dfdl.rules.files.generators import VERBS, listed_values, make_generator
 from lightning_dfdl.rules.generators import InsertWord, Perturb, SetField, SwapWithin
 from lightning_dfdl.rules.matchers import And, Contains, Or, fields_of
+from lightning_dfdl.rules.records import TEXT, Field
 from lightning_dfdl.rules.satisfying import Satisfy, can_satisfy
 
 _WITHIN = re.compile(r"\bwithin\s+(\d{1,9})\Z", re.IGNORECASE)

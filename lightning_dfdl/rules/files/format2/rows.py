@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 from typing import Any
 
 from lightning_dfdl.errors import DataError, RuleError, suggest, suggester
-from lightning_dfdl.rules._records import TEXT
 from lightning_dfdl.rules.consequences import Consequence, Distribution, Unchanged, parts_of
 from lightning_dfdl.rules.files.cells import MAX_RULES, Cells, looks_like_a_condition, read_reach
 from lightning_dfdl.rules.files.format2.counterfactual import default_generator, generator_text, read_generator
@@ -17,6 +16,7 @@ from lightning_dfdl.rules.files.format2.when import WhenReader
 from lightning_dfdl.rules.files.format2.when_text import WhenWriter, exception_of
 from lightning_dfdl.rules.files.labels import Labels
 from lightning_dfdl.rules.matchers import Always, And, Not, OneOf, leaves
+from lightning_dfdl.rules.records import TEXT
 from lightning_dfdl.rules.rule import LEVELS, MUST_TARGET, Rule, default_reach, parts, swept
 from lightning_dfdl.tables.sheet import Sheet, key
 

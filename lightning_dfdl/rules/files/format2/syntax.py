@@ -178,7 +178,8 @@ class Grammar:
 
 
 def _node(tree: Any) -> _Node:
-    return _Node(str(tree.data), tuple(child.value if isinstance(child, str) else _node(child) for child in tree.children))
+    children = (_node(child) if hasattr(child, "children") else child.value for child in tree.children)
+    return _Node(str(tree.data), tuple(children))
 
 
 def _evaluated(node: _Node, typed: Sequence[str], reader: Any) -> Any:

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Any
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import Field
 from lightning_dfdl.rules.consequences import (
     SUM_TOLERANCE,
     AnyOf,
@@ -28,6 +27,7 @@ from lightning_dfdl.rules.consequences import (
 from lightning_dfdl.rules.files.format2.syntax import Grammar, Word, WordError, number, number_text
 from lightning_dfdl.rules.files.format2.when import RECORD
 from lightning_dfdl.rules.files.labels import Labels
+from lightning_dfdl.rules.records import Field
 
 # A consequence's words in a cell, and its sentence. {name} is an argument of its class, and [...] may be left out.
 FORMS: dict[type[Consequence], tuple[str, str]] = {

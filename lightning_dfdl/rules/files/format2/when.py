@@ -7,8 +7,6 @@ from functools import reduce
 from typing import Any
 
 from lightning_dfdl.errors import DFDLError, RuleError
-from lightning_dfdl.rules._records import Field
-from lightning_dfdl.rules._values import date_in
 from lightning_dfdl.rules.files import words
 from lightning_dfdl.rules.files.format2.syntax import Grammar, Word, WordError, number, number_text
 from lightning_dfdl.rules.matchers import (
@@ -26,6 +24,8 @@ from lightning_dfdl.rules.matchers import (
     Prefix,
     Regex,
 )
+from lightning_dfdl.rules.records import Field
+from lightning_dfdl.rules.values import date_in
 
 RECORD = "it"  # the whole input, where it has no fields
 _RULES = """

@@ -5,8 +5,6 @@ from datetime import date, datetime
 from typing import Any
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import Field
-from lightning_dfdl.rules._values import date_in
 from lightning_dfdl.rules.files.format2.syntax import number_text
 from lightning_dfdl.rules.files.format2.when import FLIPPED, GRAMMAR, NO_VALUE, RECORD
 from lightning_dfdl.rules.matchers import (
@@ -23,6 +21,8 @@ from lightning_dfdl.rules.matchers import (
     Prefix,
     Regex,
 )
+from lightning_dfdl.rules.records import Field
+from lightning_dfdl.rules.values import date_in
 
 
 def exception_of(when: Any) -> tuple[Any, Any]:

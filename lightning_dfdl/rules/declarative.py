@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import Field
+from lightning_dfdl.rules.records import Field
 
 
 class Declarative:

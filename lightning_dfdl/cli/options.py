@@ -19,6 +19,7 @@ Concepts = Annotated[
     typer.Option("--concept", help="A group of labels, 'name=a,b', or for regression a bin, 'low=0 to 5'. Repeatable."),
 ]
 Multilabel = Annotated[bool, typer.Option("--multilabel", help="Each label is an independent yes or no.")]
+Regression = Annotated[bool, typer.Option("--regression", help="The one label is a number, even without bins.")]
 Data = Annotated[Path | None, typer.Option(help="A table of rows: CSV, TSV, XLSX or Parquet.")]
 Input = Annotated[
     str | None, typer.Option("--input", help="The column for rules with no field. Default: 'text', or the only one.")

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from lightning_dfdl.rules._records import Field, items, read_field
-from lightning_dfdl.rules._values import text_of
-from lightning_dfdl.rules._words import folded_words
 from lightning_dfdl.rules.matchers import anchors_of
+from lightning_dfdl.rules.records import Field, items, read_field
 from lightning_dfdl.rules.rule import Rule, holds
+from lightning_dfdl.rules.values import text_of
+from lightning_dfdl.rules.words import folded_words
 
 
 class Lookup:

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from lightning_dfdl._files import StrPath
-from lightning_dfdl.cli._options import note
-from lightning_dfdl.cli._outcomes import Outcomes
+from lightning_dfdl.cli.options import note
+from lightning_dfdl.cli.outcomes import Outcomes
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.rules.files import RuleFile
 from lightning_dfdl.rules.generators import Perturb
@@ -42,6 +42,7 @@ class DataTable:
 
     Attributes:
         table: The file as it was read.
+        stated: The rules as their file states them.
         records: What the rules read of each row.
         numbers: Each row's number in the file.
     """
@@ -70,6 +71,7 @@ class DataTable:
             if isinstance(name, str)
         ]
         self.table = table = Table(path, list(dict.fromkeys(named)), expected=["text", "label"], encoding=encoding)
+        self.stated = file.rules
         self.numbers, self.has_predictions = table.numbers, len(predictions) == 1
         self._outcomes = Outcomes(table, label, predictions, by)
         self.outcomes, self.label_names = self._outcomes.read, self._outcomes.label_names

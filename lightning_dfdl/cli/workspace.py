@@ -2,13 +2,13 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_dfdl._files import is_utf_8
-from lightning_dfdl.cli._data import DataTable
-from lightning_dfdl.cli._options import note, warnings_as_notes
+from lightning_dfdl.cli.data import DataTable
+from lightning_dfdl.cli.options import note, warnings_as_notes
 from lightning_dfdl.errors import MissingColumnError, RuleError, SetupError
 from lightning_dfdl.rules import AtLeast, AtMost, Implies, Never, NotTogether
 from lightning_dfdl.rules.files import RuleFile, parse_range, read_rules, split_list
@@ -64,12 +64,11 @@ def open_workspace(
     *,
     columns: dict[str, Any],
     encoding: str | None = None,
-    on_read: Callable[[RuleSet], None] | None = None,
     **space: Any,
 ) -> tuple[RuleSet, DataTable | None]:
     """Read the rules and the table. Without ``--labels``, those that the table and the rules name are the labels.
 
-    ``on_read`` sees the rules as the file states them, before they are fitted to the table.
+    The rules that it returns are fitted to the table's spellings. ``space`` holds further arguments of ``RuleSet``.
     """
     of_rules, of_data = _encodings(encoding, file, data)
     found = open_rules(file, labels, concepts, multilabel=space["multilabel"], encoding=of_rules)
@@ -96,8 +95,6 @@ def open_workspace(
         found = read_again(names)
     with warnings_as_notes():
         rules = RuleSet(found.rules, names, groups, **space)
-        if on_read is not None:
-            on_read(rules)
         if table is not None and (fitted := [table.fitted(rule) for rule in rules]) != found.rules:
             fingerprint, rules = rules.fingerprint, RuleSet(fitted, names, groups, **space)
             vars(rules)["fingerprint"] = fingerprint  # they are still the file's rules

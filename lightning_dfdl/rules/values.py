@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules._records import copied, is_missing, plain, rebuilt
+from lightning_dfdl.rules.records import copied, is_missing, plain, rebuilt
 
 MISSING_NUMBERS = {"", "na", "n/a", "nan", "null", "none"}
 _TRUTHS = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}

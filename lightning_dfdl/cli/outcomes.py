@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from lightning_dfdl.cli._options import note
+from lightning_dfdl.cli.options import note
 from lightning_dfdl.errors import DataError, suggester
 from lightning_dfdl.rules.files import split_list
 from lightning_dfdl.rules.space import OutputSpace

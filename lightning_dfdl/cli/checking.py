@@ -7,8 +7,8 @@ from typing import Any
 from lightning_dfdl.auditing import coverage
 from lightning_dfdl.auditing.contradictions import Contradiction, Contradictions, example_of
 from lightning_dfdl.auditing.preview import Sampler
-from lightning_dfdl.cli._data import DataTable
-from lightning_dfdl.cli._options import note
+from lightning_dfdl.cli.data import DataTable
+from lightning_dfdl.cli.options import note
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.reporting.terminal import print_table, printable
 from lightning_dfdl.rules import Between, Rule, RuleSet, Satisfy
@@ -21,9 +21,9 @@ SHOWN = 20  # of each kind of warning
 _EXAMINED = 2_000  # rules whose conditions are tried out
 
 
-def read_back(rules: RuleSet) -> None:
-    """Print each rule as a sentence."""
-    for rule in rules:
+def read_back(rules: RuleSet, table: DataTable | None) -> None:
+    """Print each rule as a sentence, in its file's own terms."""
+    for rule in rules if table is None else table.stated:
         source = f" ({rule.source})" if rule.source else ""
         said = sentence(rule, regression=rules.compiled.space.regression)
         print(printable(f"{rule.name}: {said}{source}\n    Counterfactuals: {counterfactuals_in_words(rule)}."))
