@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_dfdl._namespaces import Callback
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.smoothing.settings import checked_sigma, whole_number
+from lightning_dfdl.smoothing.arguments import checked_sigma, whole_number
 
 Selector = int | str | Callable[[Any], Any]
 

@@ -107,8 +107,8 @@ def _warn_of_abstentions(results: Mapping[Output, Certificates], settings: Setti
         remedies = "Train it under the same noise with DeletionCallback, or delete less."
     else:
         remedies = (
-            "Train it under the same noise, with GaussianNoiseCallback, Consistency or SmoothAdv. If it cannot be "
-            "retrained, fit a denoiser and put that in front of it. Or lower sigma."
+            "Train it under the same noise, with GaussianNoiseCallback, ConsistencyCallback or SmoothAdvCallback. "
+            "If it cannot be retrained, put a denoiser in front of it with DenoisedClassifier. Or lower sigma."
         )
     warnings.warn(
         f"{rows} of {len(best)} examples abstain: the model is not used to this noise ({settings.noise}). {remedies}",

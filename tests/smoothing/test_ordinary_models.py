@@ -124,7 +124,7 @@ def test_a_hugging_face_model_is_one_output():
 
 def test_many_abstentions_are_explained():
     scattered = [(torch.zeros(10), 0)] * 6
-    with pytest.warns(DFDLWarning, match="6 of 6 .* not used to this noise.*Consistency or SmoothAdv.*denoiser"):
+    with pytest.warns(DFDLWarning, match="6 of 6 .* not used to this noise.*SmoothAdvCallback.*DenoisedClassifier"):
         run(nn.Identity(), scattered)
 
 
