@@ -1,7 +1,7 @@
 """The reasoners to compare on words, and how each gets its weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,14 +28,15 @@ class Method:
     """One reasoner.
 
     Attributes:
-        fit: ``"pseudo"`` for pseudo-data, ``"real"`` for noisy validation outputs, ``"none"`` to leave weights at 1.
+        fit: ``"independent"`` for pseudo-data whose predictors err independently, ``"pseudo"`` for pseudo-data with
+            real rows replayed, ``"real"`` for noisy validation outputs, ``"none"`` to leave weights at 1.
         unreliable: Two of the five positions are read by a network that never saw noise.
     """
 
     implied: tuple[int, ...] = (1, 2)
     implying: tuple[int, ...] = (3, 4)
     cost: str = "linear"
-    fit: str = "pseudo"
+    fit: str = "independent"
     relax: str | None = None
     unreliable: bool = False
 
@@ -89,14 +90,20 @@ class Comparison(Workshop):
         clauses = method.clauses(self.data.words)
         if method.fit == "none":
             return CARDReasoner(clauses)
+        if method.fit == "independent":
+            confidences = replace(confidences, real_rows={})
         kinds = (self.data.truth, torch.arange(len(self.data.words)))
         data = (
             PseudoDataModule(clauses, confidences, truth=kinds, rows_per_class=self.rows_per_class, seed=self.seed)
-            if method.fit == "pseudo"
+            if method.fit != "real"
             else batches(*real, 2048)
         )
         reasoner: CARDReasoner = self._fit(
-            name, lambda: CARDReasoner(clauses, relax=method.relax), data, self.reasoner_epochs, noise=False
+            f"{name} {method.fit}",
+            lambda: CARDReasoner(clauses, relax=method.relax),
+            data,
+            self.reasoner_epochs,
+            noise=False,
         )
         return reasoner
 

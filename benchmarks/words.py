@@ -1,4 +1,4 @@
-"""Certified robustness of every reasoner and baseline on handwritten words: ``python -m benchmarks.words``.
+"""Every kind of clause and of fit, on handwritten words: ``python -m benchmarks.words``.
 
 Each (seed, sigma) is kept under ``--out`` once it is finished, and is not run again.
 """

@@ -3,6 +3,8 @@
 from lightning_dfdl.card.builders import attribute_clauses, hierarchy_clauses, main_clauses, word_clauses
 from lightning_dfdl.card.clause_set import ClauseSet
 from lightning_dfdl.card.confidences import ConfidenceModel
+from lightning_dfdl.card.diagnosis import Diagnosis, diagnose
+from lightning_dfdl.card.fitting import fit_pipeline
 from lightning_dfdl.card.pipeline import CARDPipeline, Predictor
 from lightning_dfdl.card.pseudo_data import PseudoDataModule
 from lightning_dfdl.card.reasoner import CARDReasoner
@@ -17,10 +19,13 @@ __all__ = [
     "CARDReasoner",
     "ClauseSet",
     "ConfidenceModel",
+    "Diagnosis",
     "Predictor",
     "PseudoDataModule",
     "attribute_clauses",
+    "diagnose",
     "ensemble_accuracy",
+    "fit_pipeline",
     "hierarchy_clauses",
     "ideal_reasoner_bound",
     "main_clauses",

@@ -6,13 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from lightning_dfdl.card.attributes import truth_value
 from lightning_dfdl.card.clause_set import ClauseSet, checked_names
 from lightning_dfdl.card.statement import Direction, Literal, Statement
 from lightning_dfdl.errors import ClauseError
 
 
 def main_clauses(classes: Iterable[str]) -> ClauseSet:
-    """Return ``cat <=> main.cat`` for each class: the main predictor's part."""
+    """Return ``cat <=> main.cat`` for each class: the main predictor's part.
+
+    Args:
+        classes: Their names, in the order of the labels.
+
+    Example:
+        >>> main_clauses(["cat", "whale"]).predicates
+        ('main.cat', 'main.whale')
+    """
     names = checked_names("classes", classes)
     statements = tuple(Statement(name, Direction.BOTH, (Literal(f"main.{name}"),)) for name in names)
     return ClauseSet(statements, names, tuple(f"main.{name}" for name in names))
@@ -23,7 +32,16 @@ def attribute_clauses(
 ) -> ClauseSet:
     """Return ``cat => furry`` for each 1 of a classes x attributes matrix.
 
-    With ``negative``, each 0 gives ``cat => not flippers``.
+    Args:
+        classes: The rows' names.
+        attributes: The columns' names.
+        matrix: (classes, attributes) of 1 and 0. A value that is not known (None, NaN or ``?``) gives no clause.
+        negative: Each 0 gives ``cat => not flippers``.
+
+    Example:
+        >>> clauses = attribute_clauses(["cat", "whale"], ["furry", "loud"], [[1, None], [0, 1]], negative=True)
+        >>> [str(one) for one in clauses.statements]
+        ['cat => furry', 'whale => not furry', 'whale => loud']
     """
     names, predicates = checked_names("classes", classes), checked_names("attributes", attributes)
     if hasattr(matrix, "loc") and set(names) <= set(matrix.index) and set(predicates) <= set(matrix.columns):
@@ -36,17 +54,22 @@ def attribute_clauses(
         )
     statements = []
     for (row, column), value in np.ndenumerate(table):
-        if value not in (0, 1):
-            raise ClauseError(f"The matrix holds {value!r} for {names[row]!r} and {predicates[column]!r}. Use 0 or 1.")
-        if value or negative:
-            statements.append(Statement(names[row], Direction.NECESSARY, (Literal(predicates[column], not value),)))
+        truth = truth_value(value, names[row], predicates[column])
+        if truth == 1 or (truth == 0 and negative):
+            statements.append(Statement(names[row], Direction.NECESSARY, (Literal(predicates[column], not truth),)))
     return ClauseSet(tuple(statements), names, predicates)
 
 
 def hierarchy_clauses(children: Mapping[str, Iterable[str]], *, negative: bool = False) -> ClauseSet:
     """Return ``leaf.persian => cat`` for each class and each of its leaves.
 
-    With ``negative``, every other class's leaf gives ``cat => not leaf.orca``.
+    Args:
+        children: Each class's leaves.
+        negative: Every other class's leaf gives ``cat => not leaf.orca``.
+
+    Example:
+        >>> [str(one) for one in hierarchy_clauses({"cat": ["persian"], "whale": ["orca"]}).statements]
+        ['leaf.persian => cat', 'leaf.orca => whale']
     """
     own = {name: checked_names(f"The leaves of {name!r}", leaves) for name, leaves in children.items()}
     leaves = checked_names("The hierarchy", itertools.chain.from_iterable(own.values()))
@@ -71,8 +94,14 @@ def word_clauses(
     """Tie words of one length to their letters, with a predicate such as ``letter1.s`` for each position and letter.
 
     Args:
+        words: The classes.
         implied: For each size, a word implies every set of that many of its letters: ``snack => letter1.s``.
         implying: For each size, every set of that many of its letters implies the word.
+        alphabet: The letters that each position may hold.
+
+    Example:
+        >>> str(word_clauses(["no", "on"], implied=[2], implying=[]).statements[0])
+        'no => letter1.n and letter2.o'
     """
     names, letters = checked_names("words", words), checked_names("alphabet", list(alphabet))
     length = len(names[0]) if names else 0

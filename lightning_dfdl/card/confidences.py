@@ -1,7 +1,7 @@
 """How sure a predictor is when a predicate is true, and when it is false: the noise of pseudo-data."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from lightning_dfdl.card.clause_set import checked_names
 from lightning_dfdl.errors import SetupError, suggest
-from lightning_dfdl.smoothing.settings import as_number
+from lightning_dfdl.smoothing.arguments import as_number
 
 Floats = NDArray[np.float64]
 _QUANTILES = 1024
 _TINY = 1e-30
+_HALF_REPLAYED_AT = 20  # real rows of one kind; a reasoner would learn fewer by heart
 
 
 def check_confidences(s: Tensor, predicates: Sequence[str], *, values: bool = True) -> None:
@@ -42,16 +43,23 @@ def check_confidences(s: Tensor, predicates: Sequence[str], *, values: bool = Tr
 class ConfidenceModel:
     """A Beta distribution for each predicate and truth value, or a Dirichlet for a softmax group of predicates.
 
-    Make one with :meth:`from_accuracy` or :meth:`fit`.
+    Make one with :meth:`from_accuracy` or :meth:`fit`. The distributions are independent, and real predictors are not:
+    they see the same noise, and are fooled together. So a fitted model also replays whole real rows.
+
+    >>> model = ConfidenceModel.from_accuracy(["furry", "flippers"], 0.9)
+    >>> model.sample(torch.tensor([[1, 0]]), torch.zeros(5, dtype=torch.long), np.random.default_rng(0)).shape
+    torch.Size([5, 2])
 
     Attributes:
         betas: (predicates, 2, 2): the Beta's (a, b) when the predicate is false and when it is true.
         dirichlets: For the columns of each group, a square matrix: row j is the Dirichlet when member j is true.
+        real_rows: For each row of true values, as bytes, the confidences that were seen with it.
     """
 
     predicates: tuple[str, ...]
     betas: Floats
     dirichlets: Mapping[tuple[int, ...], Floats]
+    real_rows: Mapping[bytes, Tensor] = field(default_factory=dict, repr=False)
 
     @classmethod
     def from_accuracy(
@@ -80,11 +88,22 @@ class ConfidenceModel:
 
     @classmethod
     def fit(
-        cls, predicates: Iterable[str], confidences: Any, truth: Any, *, groups: Iterable[Iterable[str]] = ()
+        cls,
+        predicates: Iterable[str],
+        confidences: Any,
+        truth: Any,
+        *,
+        groups: Iterable[Iterable[str]] = (),
+        replay: bool = True,
     ) -> "ConfidenceModel":
         """Match the predictors' outputs on noisy validation data: means, variances, and each group's confusions.
 
-        ``confidences`` and the 0/1 ``truth`` are (rows, predicates). Never use the rows that you will certify.
+        Args:
+            predicates: The columns' names.
+            confidences: (rows, predicates). Never use the rows that you will certify.
+            truth: 0 or 1, in the same shape.
+            groups: The names of each softmax's members.
+            replay: Where n rows have the true values that are asked for, make n / (n + 20) of the draws from those.
         """
         names = checked_names("predicates", predicates)
         members = _group_indices(names, groups)
@@ -106,7 +125,10 @@ class ConfidenceModel:
             if (true[:, group].sum(axis=1) != 1).any():
                 raise SetupError(f"In each row of truth, exactly one of the group of {names[group[0]]!r} must be 1.")
         dirichlets = {group: _dirichlet_by_moments(values[:, group], true[:, group]) for group in members}
-        return cls(names, betas, dirichlets)
+        kinds: dict[bytes, list[int]] = {}
+        for row, values_of_row in enumerate(true if replay else ()):
+            kinds.setdefault(values_of_row.tobytes(), []).append(row)
+        return cls(names, betas, dirichlets, {kind: s[rows].float() for kind, rows in kinds.items()})
 
     @cached_property
     def _tables(self) -> "_QuantileTables":
@@ -114,7 +136,14 @@ class ConfidenceModel:
 
     def sample(self, truth: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
         """Draw confidences for ``truth[rows]``, where ``truth`` holds 0 or 1 for each predicate."""
-        return self._tables.draw(self._tables.starts(truth).index_select(0, rows), rng)
+        s = self._tables.draw(self._tables.starts(truth).index_select(0, rows), rng)
+        asked, values = rows.numpy(), truth.bool().numpy()
+        for kind in np.unique(asked) if self.real_rows else ():
+            if (real := self.real_rows.get(values[kind].tobytes())) is not None:
+                places = np.flatnonzero(asked == kind)
+                picks = rng.integers(len(real) + _HALF_REPLAYED_AT, size=len(places))
+                s.numpy()[places[picks < len(real)]] = real.numpy()[picks[picks < len(real)]]
+        return s
 
 
 class _QuantileTables:

@@ -9,18 +9,21 @@ from torch.utils.data import TensorDataset
 
 from lightning_dfdl._namespaces import Container
 from lightning_dfdl.card.clause_set import checked_names
+from lightning_dfdl.card.diagnosis import Diagnosis
 from lightning_dfdl.card.reasoner import CARDReasoner
+from lightning_dfdl.core.outputs import scores_in
 from lightning_dfdl.errors import DataError, SetupError, suggest
+from lightning_dfdl.smoothing.arguments import checked_sigma, whole_number
 from lightning_dfdl.smoothing.augmentation import with_noise
-from lightning_dfdl.smoothing.settings import checked_sigma, whole_number
-from lightning_dfdl.smoothing.voting import as_input, check_model, evaluating, first_weight
+from lightning_dfdl.smoothing.modules import check_model, evaluating, first_weight
+from lightning_dfdl.smoothing.noise import as_input
 
 _ACTIVATIONS = ("softmax", "sigmoid")
 
 
 def logits_in(returned: Any) -> Tensor:
     """Return a network's logits: the tensor itself, or those of a Hugging Face output or a dict."""
-    logits = returned.get("logits") if isinstance(returned, Mapping) else getattr(returned, "logits", returned)
+    logits = scores_in(returned)
     if not isinstance(logits, Tensor):
         raise SetupError(f"A network returns a {type(returned).__name__}. Return logits, or a dict that has 'logits'.")
     return logits
@@ -30,7 +33,13 @@ class Predictor(Container):
     """A network whose logits, in order, stand for the named predicates.
 
     Args:
+        network: From a batch to logits (batch, predicates), or to a Hugging Face output or a dict with ``logits``.
+        predicates: A name for each logit.
         activation: ``"softmax"`` where exactly one of the predicates is true, and ``"sigmoid"`` otherwise.
+
+    Example:
+        >>> Predictor(nn.Identity(), ["furry", "flippers"], "sigmoid")(torch.zeros(1, 2)).tolist()
+        [[0.5, 0.5]]
     """
 
     def __init__(self, network: nn.Module, predicates: Iterable[str], activation: str) -> None:
@@ -81,7 +90,19 @@ class CARDPipeline(Container):
         predictors: Between them, they give each predicate of the clauses, in any order.
         reasoner: With a dict of reasoners, the output is a dict of logits, from one pass over the predictors.
         backbone: Runs once, and the predictors are heads on its output. Without one, they take the input itself.
+
+    Attributes:
+        diagnosis: What ``fit_pipeline`` found on held-out examples. ``None`` for a pipeline that you put together.
+
+    Example:
+        >>> from lightning_dfdl.card import main_clauses
+        >>> clauses = main_clauses(["cat", "whale"])
+        >>> pipeline = CARDPipeline([Predictor(nn.Linear(8, 2), clauses.predicates, "softmax")], CARDReasoner(clauses))
+        >>> pipeline(torch.randn(4, 8)).shape
+        torch.Size([4, 2])
     """
+
+    diagnosis: Diagnosis | None = None
 
     def __init__(
         self,
@@ -101,6 +122,12 @@ class CARDPipeline(Container):
         self.names = checked_names("reasoner", list(reasoner)) if isinstance(reasoner, Mapping) else None
         reasoners = reasoner.values() if isinstance(reasoner, Mapping) else [reasoner]
         self.reasoners = nn.ModuleList(_Wired(one, self.predicates) for one in reasoners)
+
+    @property
+    def reasoner(self) -> Any:
+        """The reasoner, or the dict of them."""
+        found = [one.reasoner for one in self.reasoners]
+        return found[0] if self.names is None else dict(zip(self.names, found, strict=True))
 
     def confidences(self, x: Tensor, predicates: Sequence[str] | None = None) -> Tensor:
         """Return the predictors' outputs, in the order of ``predicates``; by default of ``self.predicates``."""

@@ -12,7 +12,7 @@ from lightning_dfdl.card.clause_set import ClauseSet
 from lightning_dfdl.card.confidences import ConfidenceModel
 from lightning_dfdl.card.statement import Direction, Literal
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.smoothing.settings import whole_number
+from lightning_dfdl.smoothing.arguments import whole_number
 
 
 def implied_truth(clauses: ClauseSet) -> tuple[Tensor, Tensor]:
@@ -60,6 +60,14 @@ class PseudoDataModule(DataModule):
         confidences: A ``ConfidenceModel``, or one accuracy for all predicates.
         truth: ``(values, classes)``: a 0/1 row over the predicates for each kind of example, such as a hierarchy's
             leaves, and each kind's class index. By default it is read from the clauses.
+        rows_per_class: An epoch's rows, over the number of classes.
+        batch_size: Rows a batch.
+        seed: Decides the draws.
+
+    Example:
+        >>> data = PseudoDataModule(ClauseSet.parse("cat => furry", ["cat", "whale"], ["furry"]), 0.9, batch_size=64)
+        >>> [tuple(part.shape) for part in next(iter(data.train_dataloader()))]
+        [(64, 1), (64,)]
     """
 
     def __init__(

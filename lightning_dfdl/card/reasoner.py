@@ -96,7 +96,7 @@ class CARDReasoner(Combiner):
 
         Returns an ``Explanation`` for one row of confidences, and a list of them for a batch.
         """
-        s = torch.as_tensor(s, dtype=self.start.dtype, device=self.start.device)
+        s = torch.as_tensor(s, dtype=None if torch.is_tensor(s) else self.start.dtype, device=self.start.device)
         if s.ndim == 1:
             return self.explain(s[None])[0]
         rows, w = self._prepare(s, check=True)

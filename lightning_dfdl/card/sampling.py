@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Sampler
 
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.smoothing.settings import whole_number
+from lightning_dfdl.smoothing.arguments import whole_number
 
 
 class BalancedSampler(Sampler[int]):
@@ -18,6 +18,11 @@ class BalancedSampler(Sampler[int]):
 
     Args:
         positive: For each row of the data set, whether it has the predicate.
+        seed: Decides the draws.
+
+    Example:
+        >>> len(BalancedSampler([1, 0, 0, 0, 0]))
+        2
     """
 
     def __init__(self, positive: Any, *, seed: int = 0) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_dfdl.card.pipeline import logits_in
 from lightning_dfdl.card.trainable import Combiner
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.smoothing.voting import evaluating
+from lightning_dfdl.smoothing.modules import evaluating
 
 
 class SWEEN(Combiner):
@@ -17,6 +17,14 @@ class SWEEN(Combiner):
 
     Fit it on held-out batches ``(x, y)`` with a ``GaussianNoiseCallback``. Only the weights are trained: the members
     are frozen, and run in evaluation mode.
+
+    Args:
+        members: Each from a batch to logits (batch, classes).
+        lr: Adam's learning rate.
+
+    Example:
+        >>> SWEEN([nn.Linear(8, 3), nn.Linear(8, 3)]).weights.tolist()
+        [0.5, 0.5]
     """
 
     def __init__(self, members: Iterable[nn.Module], *, lr: float = 0.05) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_dfdl._namespaces import EitherModule
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.smoothing.settings import as_number
+from lightning_dfdl.smoothing.arguments import as_number
 
 
 class Combiner(EitherModule):

@@ -173,3 +173,9 @@ def test_a_bare_reasoner_exports_for_any_batch_size(options, relax):
     reasoner, s = CARDReasoner(EXAMPLE.replace(**options), relax=relax).eval(), torch.rand(7, 6)
     exported = torch.export.export(reasoner, (s[:3],), dynamic_shapes=({0: torch.export.Dim("batch")},))
     torch.testing.assert_close(exported.module()(s), reasoner(s))
+
+
+def test_a_pipeline_exports():
+    heads = [Predictor(nn.Linear(3, 6), EXAMPLE.predicates[::-1], "sigmoid")]
+    pipeline, x = CARDPipeline(heads, CARDReasoner(EXAMPLE)).eval(), torch.randn(4, 3)
+    torch.testing.assert_close(torch.export.export(pipeline, (x,)).module()(x), pipeline(x))

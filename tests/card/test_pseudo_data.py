@@ -25,9 +25,8 @@ def test_a_stated_accuracy_is_met_by_sigmoids_and_softmax_groups():
 
 def test_a_fitted_beta_draws_what_it_was_fitted_to():
     rng, truth = np.random.default_rng(1), np.arange(ROWS)[:, None] % 2
-    model = ConfidenceModel.fit(
-        ["p"], np.where(truth, rng.beta(3, 0.7, truth.shape), rng.beta(0.5, 2, truth.shape)), truth
-    )
+    s = np.where(truth, rng.beta(3, 0.7, truth.shape), rng.beta(0.5, 2, truth.shape))
+    model = ConfidenceModel.fit(["p"], s, truth, replay=False)
     assert stats.kstest(sample(model, [1])[:, 0], stats.beta(3, 0.7).cdf).statistic < 0.015
     assert stats.kstest(sample(model, [0])[:, 0], stats.beta(0.5, 2).cdf).statistic < 0.015
 
@@ -35,9 +34,16 @@ def test_a_fitted_beta_draws_what_it_was_fitted_to():
 def test_a_fitted_dirichlet_keeps_each_members_confusions():
     alphas, rng = np.array([[3, 1.5, 0.5], [0.2, 3, 1.8], [1, 1, 3]]), np.random.default_rng(1)
     s, truth = np.concatenate([rng.dirichlet(row, 10_000) for row in alphas]), np.eye(3).repeat(10_000, axis=0)
-    drawn = sample(ConfidenceModel.fit(list("abc"), s, truth, groups=[list("abc")]), [0, 1, 0])
+    drawn = sample(ConfidenceModel.fit(list("abc"), s, truth, groups=[list("abc")], replay=False), [0, 1, 0])
     for column, alpha in enumerate(alphas[1]):
         assert stats.kstest(drawn[:, column], stats.beta(alpha, 5 - alpha).cdf).statistic < 0.03
+
+
+@pytest.mark.parametrize(("rows", "replayed"), [(5, 0.2), (180, 0.9)])
+def test_predictors_that_err_together_do_so_in_pseudo_data_as_far_as_there_are_rows(rows, replayed):
+    s = torch.rand(rows, 1, generator=torch.Generator().manual_seed(0)).expand(-1, 2)
+    drawn = sample(ConfidenceModel.fit(["p", "q"], s, torch.ones(rows, 2)), [1, 1])
+    assert float((drawn[:, 0] == drawn[:, 1]).float().mean()) == pytest.approx(replayed, abs=0.01)
 
 
 def test_a_perfect_predictor_and_an_unseen_truth_value_still_give_confidences():
