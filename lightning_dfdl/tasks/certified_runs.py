@@ -56,6 +56,11 @@ def run_name(settings: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
 
+def digest(*tensors: torch.Tensor) -> list[str]:
+    """Return what stands for data among a run's settings."""
+    return [hashlib.sha256(one.contiguous().numpy().data).hexdigest() for one in tensors]
+
+
 def rows_path(out: Path, model: nn.Module, settings: Mapping[str, Any]) -> Path:
     """Give each model and setting its own files: the same run then resumes, and another overwrites nothing."""
     return out / f"certificates-{run_name({**settings, 'weights': weights_digest(model)})}" / "rows.tsv"

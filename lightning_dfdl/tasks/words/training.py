@@ -1,6 +1,5 @@
 """Training the predictors under noise."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,7 @@ import lightning as L
 
 from lightning_dfdl.card import SWEEN, Predictor, main_clauses, word_clauses
 from lightning_dfdl.smoothing import GaussianNoiseCallback
-from lightning_dfdl.tasks.certified_runs import fit, run_name
+from lightning_dfdl.tasks.certified_runs import digest, fit, run_name
 from lightning_dfdl.tasks.words.data import LENGTH, WordData
 from lightning_dfdl.tasks.words.predictors import MLP, AtPosition, batches
 
@@ -40,7 +39,7 @@ class Workshop:
 
     @cached_property
     def _run_name(self) -> str:
-        data = [hashlib.sha256(part.numpy().tobytes()).hexdigest() for part in (*self.data.train, *self.data.val)]
+        data = digest(*self.data.train, *self.data.val)
         effort = [self.sigma, self.width, self.epochs, self.copies, self.seed]
         return run_name({"words": self.data.words, "data": data, "effort": effort})
 
