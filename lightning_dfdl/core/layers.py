@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_dfdl.core.hooks import leading_to
 from lightning_dfdl.core.outputs import scores_in
 from lightning_dfdl.errors import SetupError, suggest
 from lightning_dfdl.rules.space import OutputSpace
@@ -41,62 +42,87 @@ def named_layer(layer: Layer, model: nn.Module) -> nn.Module:
     return layer
 
 
-def _ends(linear: Sequence[Call]) -> list[Any]:
-    """Return the layers that feed no later one. One that reads what an earlier one read starts another branch."""
+class _Map(NamedTuple):
+    """A run of an ``nn.Linear``, or of a module that adds an adapter such as LoRA to a frozen one."""
+
+    call: Call
+    reads: int
+    gives: int
+    trains: bool
+
+
+def _adapts(outer: Call, linear: Sequence[Call]) -> bool:
+    """Return whether a module gives its input to a frozen Linear of its own, and returns that's shape."""
+    children = list(outer.module.children())
+    if len(children) == 0 or isinstance(outer.module, nn.Sequential) or not isinstance(outer.output, Tensor):
+        return False
+    return any(parameter.requires_grad for parameter in outer.module.parameters()) and any(
+        base.features is outer.features and base.output.shape == outer.output.shape
+        for base in linear
+        if base.module in children and not base.module.weight.requires_grad
+    )
+
+
+def _linear_maps(calls: Sequence[Call]) -> list[_Map]:
+    linear = [call for call in calls if isinstance(call.module, nn.Linear)]
+    frozen = [call for call in linear if not call.module.weight.requires_grad]
+    adapted = {call.module for call in calls if frozen and call.hooked and _adapts(call, frozen)}
+    inside = {part for module in adapted for part in module.modules() if part is not module}
+    return [
+        _Map(call, call.features.shape[-1], call.output.shape[-1], True)
+        if call.module in adapted
+        else _Map(call, call.module.in_features, call.module.out_features, call.module.weight.requires_grad)
+        for call in calls
+        if call.hooked and call.module not in inside and (call.module in adapted or isinstance(call.module, nn.Linear))
+    ]
+
+
+def _ends(maps: Sequence[_Map]) -> list[_Map]:
+    """Return the maps that feed no later one. One that reads what an earlier one read starts another branch."""
     first_reader: dict[int, int] = {}
-    for place, call in enumerate(linear):
-        first_reader.setdefault(id(call.features), place)
+    for place, own in enumerate(maps):
+        first_reader.setdefault(id(own.call.features), place)
 
-    def feeds(place: int, later: Call) -> bool:
-        return (
-            later.module.in_features == linear[place].module.out_features and first_reader[id(later.features)] > place
-        )
+    def feeds(place: int, later: _Map) -> bool:
+        return later.reads == maps[place].gives and first_reader[id(later.call.features)] > place
 
-    found = [call.module for n, call in enumerate(linear) if not any(feeds(n, later) for later in linear[n + 1 :])]
-    return list(dict.fromkeys(found))
+    found = [own for place, own in enumerate(maps) if not any(feeds(place, later) for later in maps[place + 1 :])]
+    return list({own.call.module: own for own in found}.values())
 
 
-def _adapted(calls: Sequence[Call], ends: Sequence[nn.Module]) -> nn.Module | None:
-    """Return the module that adds an adapter, such as LoRA, to a frozen Linear, if the ends lie in one."""
-    for outer in (call for call in calls if call.hooked and isinstance(call.output, Tensor)):
-        inside = set(outer.module.modules()) - {outer.module}
-        bases = [c for c in calls if c.module in inside and isinstance(c.module, nn.Linear)]
-        if inside.issuperset(ends) and any(
-            base.features is outer.features and base.output.shape == outer.output.shape and [base.module] != list(ends)
-            for base in bases
-            if not base.module.weight.requires_grad
-        ):
-            return outer.module  # type: ignore[no-any-return]
-    return None
+def _leads_to(first: _Map, others: Sequence[_Map]) -> bool:
+    output = first.call.output
+    later = [other.call.output for other in others if other is not first]
+    return output.grad_fn is not None and any(leading_to(other, [output]) for other in later)
 
 
 def last_layer(calls: Sequence[Call], model: nn.Module, space: OutputSpace, *, must_fit: bool) -> nn.Module:
     """Return the one Linear that fits the labels and that feeds no later one, with its adapter if it has one."""
-    linear = [call for call in calls if isinstance(call.module, nn.Linear)]
-    linear = [call for call in linear if call.output.requires_grad] or linear
-    if not linear:
+    maps = _linear_maps(calls)
+    maps = [own for own in maps if own.call.output.requires_grad] or maps
+    if not maps:
         raise SetupError(
             "No nn.Linear ran in the step with gradients on, so the model's last layer is unknown. Pass "
             "layer='its.name', or forward=lambda module, batch: ... with on='output' and beta=0, which need no layer."
         )
-    if len(linear) > 1 and linear[-1].features is linear[-2].output and linear[-2].module.weight.requires_grad:
-        last = linear[-1].module  # a fixed map of the logits, such as a calibration, is not the layer that learns
-        linear = linear[:-1] if last.in_features == last.out_features and not last.weight.requires_grad else linear
-    ends = _ends(linear)
-    fitting = [end for end in ends if end.out_features == len(space.labels)]
-    fitting = fitting or [end for end in ends if space.fits(end.out_features)] or ([] if must_fit else ends[-1:])
+    fixed = not maps[-1].trains and maps[-1].reads == maps[-1].gives
+    if fixed and len(maps) > 1 and maps[-1].call.features is maps[-2].call.output and maps[-2].trains:
+        maps = maps[:-1]  # a calibration of the logits is not the layer that learns
+    ends = _ends(maps)
+    fitting = [end for end in ends if end.gives == len(space.labels)]
+    fitting = fitting or [end for end in ends if space.fits(end.gives)] or ([] if must_fit else ends[-1:])
     if not fitting:
         raise SetupError(
-            f"The model's last layer, {name_of(ends[-1], model)!r}, has {ends[-1].out_features} outputs, but `labels` "
-            f"names {len(space.labels)}. List one label per output, or pass layer= or forward= if it is not the last."
+            f"The model's last layer, {name_of(ends[-1].call.module, model)!r}, has {ends[-1].gives} outputs, but "
+            f"`labels` names {len(space.labels)}. List one label per output, or pass layer= or forward= if it is not "
+            "the last."
         )
-    if adapted := _adapted(calls, fitting):
-        return adapted
-    fitting = [end for end in fitting if end.weight.requires_grad] or fitting
+    fitting = [end for end in fitting if not _leads_to(end, fitting)]
+    fitting = [end for end in fitting if end.trains] or fitting
     if len(fitting) > 1:
-        names = [name_of(end, model) for end in fitting]
+        names = [name_of(end.call.module, model) for end in fitting]
         raise SetupError(f"Any of {names} could be the model's last layer. Choose with layer={names[0]!r}.")
-    chosen: nn.Module = fitting[0]
+    chosen: nn.Module = fitting[0].call.module
     return chosen
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_dfdl.core.batch import RuleBatch
-from lightning_dfdl.core.containers import cloned, has_rows, leaves, shallow
+from lightning_dfdl.core.containers import cloned, has_rows, leaves, shallow, to_device
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.data.blending import Collate, blends_rows, collated_apart
 from lightning_dfdl.data.drawing import Drawn, Row, RowDrawer
@@ -109,7 +109,7 @@ class BatchMaker:
         ):
             columns = source.records.columns.take(numbers)
         elif source.records is None and not source.samples.encodes and _is_table(inputs):
-            columns = Columns(inputs.numpy())
+            columns = Columns(inputs.cpu().numpy())
         else:
             self._by_column = None
         if self._by_column is not None:
@@ -136,7 +136,7 @@ class BatchMaker:
             return None
         (drawn, made), count = found, len(rows)
         if self.source.records is None:
-            tries = torch.from_numpy(made.table)
+            tries = to_device(made.table, inputs.device)
         else:
             tries = inputs.repeat(drawn.stretches.shape[1], *[1] * (inputs.ndim - 1))
             if len(places := np.flatnonzero(drawn.stretches.T >= 0)):
@@ -241,7 +241,7 @@ def _is_plain(values: Any) -> bool:
 
 
 def _is_table(inputs: Any) -> bool:
-    return _is_plain(inputs) and inputs.ndim == 2 and inputs.device.type == "cpu" and not inputs.is_sparse
+    return _is_plain(inputs) and inputs.ndim == 2 and not inputs.is_sparse
 
 
 def _stack(inputs: list[Any]) -> Tensor | None:
