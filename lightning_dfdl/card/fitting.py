@@ -95,18 +95,21 @@ def fit_pipeline(
         new = network(len(columns)) if network else with_new_last_layer(main, len(table.classes), len(columns))
         predictors.append(Predictor(new, [table.attributes[column] for column in columns], "sigmoid"))
         learner = AttributeLearner(new, table.values[:, columns], lr)
-        device = _train(learner, _batches(train, shuffle=True), sigma, options)
+        strategy = _train(learner, _batches(train, shuffle=True), sigma, options)
         predictors[-1].eval().to(home)
 
     pipeline = CARDPipeline(predictors, CARDReasoner(clauses).to(home))
+    device = strategy.root_device
     there = pipeline if home == device else copy.deepcopy(pipeline).to(device)  # main stays where it is
-    s, marks = there.noisy_confidences(_numbered(val), sigma, clauses.predicates, copies=copies, seed=seed).tensors
+    found = there.noisy_confidences(_numbered(val), sigma, clauses.predicates, copies=copies, seed=seed)
+    s, marks = strategy.broadcast(found.tensors)  # every rank must end with the same pipeline
     labels, example = marks.T
     generator = torch.Generator().manual_seed(seed)
     held_out = _a_third_of_each_class(labels, example, generator)
     reasoner = CARDReasoner(_with_guesses(clauses, table, s[~held_out], labels[~held_out])).to(home)
     pipeline = CARDPipeline(predictors, reasoner)
     _fit_weights(reasoner, s[~held_out], labels[~held_out], len(example[~held_out].unique()), generator)
+    reasoner.load_state_dict(strategy.broadcast({name: value.cpu() for name, value in reasoner.state_dict().items()}))
     truth = torch.cat([torch.eye(len(table.classes)), table.values], dim=1)[labels[held_out]]
     pipeline.diagnosis = diagnose(reasoner, s[held_out], labels[held_out], truth)
     if not pipeline.diagnosis.helped:
@@ -184,8 +187,8 @@ def _check_logits(main: nn.Module, x: Tensor, classes: int) -> None:
         raise SetupError("main returns probabilities. Pass it without its last softmax.")
 
 
-def _train(learner: AttributeLearner, batches: Any, sigma: float, options: dict[str, Any]) -> torch.device:
-    """Train under noise, and return the device that did it."""
+def _train(learner: AttributeLearner, batches: Any, sigma: float, options: dict[str, Any]) -> Any:
+    """Train under noise, and return the strategy that did it."""
     theirs = copy.deepcopy(options.get("callbacks") or [])
     noise = [] if any(isinstance(one, GaussianNoiseCallback) for one in theirs) else [GaussianNoiseCallback(sigma)]
     trainer = cluster_trainer(**options | {"callbacks": [*theirs, *noise]})
@@ -193,8 +196,7 @@ def _train(learner: AttributeLearner, batches: Any, sigma: float, options: dict[
         warnings.filterwarnings("ignore", message=".*but have no `val_dataloader`")
         trainer.fit(learner, batches)
     learner.load_state_dict(trainer.strategy.broadcast(learner.state_dict()))  # BatchNorm's statistics differ by rank
-    device: torch.device = trainer.strategy.root_device
-    return device
+    return trainer.strategy
 
 
 @torch.enable_grad()

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dfdl import DFDLError, DFDLWarning, certify
 from lightning_dfdl.card import CARDReasoner, ClauseSet, diagnose, fit_pipeline
@@ -62,6 +62,20 @@ def test_on_a_device_with_a_network_for_each_attribute(device, monkeypatch):
         pipeline = fit_pipeline(main, TRUE[["furry", "swims"]], examples(512), examples(24), 0.5, **options)
         assert len(pipeline.predictors) == 3 and {weight.device for weight in pipeline.parameters()} == {home}
         assert pipeline.diagnosis.helped
+
+
+def fitted_on_this_rank():
+    val = DataLoader(
+        examples(24), 8, shuffle=True, generator=torch.Generator().manual_seed(torch.distributed.get_rank())
+    )
+    options = QUIET | {"trainer_kwargs": {"accelerator": "cpu", "devices": 2, "enable_progress_bar": False}}
+    pipeline = fit_pipeline(main_predictor(), TRUE, examples(512), val, 0.5, **options)
+    return [weight.tolist() for weight in pipeline.parameters()]
+
+
+def test_two_ranks_end_with_the_same_pipeline(two_ranks):
+    first, second = two_ranks(fitted_on_this_rank)
+    assert first == second
 
 
 def test_the_cost_of_dropping_is_that_of_a_reasoner_without_those_clauses():

@@ -176,6 +176,7 @@ def test_with_no_strength_both_are_gaussian_training_and_warmup_starts_there():
 
 
 def on_two_ranks():
+    trained(DenoisedClassifier(Net(noisy=True), SIGMA, (4,)), devices=2)  # DDP waits for no gradient of the classifier
     return [
         trained(Plain(Net(noisy=True)), make(), devices=2).net.out.weight.tolist() for make in (consistency, smoothadv)
     ]
