@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lightning_dfdl.data.supply import RuleLoader
     from lightning_dfdl.errors import DFDLError, DFDLWarning
     from lightning_dfdl.rules import AnyOf, Never, Rule, RuleSet, Unchanged
+    from lightning_dfdl.serving import Guard
     from lightning_dfdl.smoothing import Certificates, SmoothedClassifier, certify
     from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
     from lightning_dfdl.tuning import search
@@ -28,6 +29,7 @@ __all__ = [
     "DFDLError",
     "DFDLWarning",
     "DomainFaithfulCallback",
+    "Guard",
     "Never",
     "Rule",
     "RuleAdherence",
@@ -52,6 +54,7 @@ _EXPORTS = {
     "data.supply": ["RuleLoader"],
     "errors": ["DFDLError", "DFDLWarning"],
     "rules": ["AnyOf", "Never", "Rule", "RuleSet", "Unchanged"],
+    "serving": ["Guard"],
     "smoothing": ["Certificates", "SmoothedClassifier", "certify"],
     "training": ["DomainFaithfulCallback", "RuleAugmentDataModule"],
     "tuning": ["search"],

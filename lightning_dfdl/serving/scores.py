@@ -1,0 +1,67 @@
+"""Reading the scores that a user gives, and giving results back in the same kind of array."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.rules.space import OutputSpace
+from lightning_dfdl.serving.arrays import ROUNDING
+from lightning_dfdl.serving.conditions import as_array
+
+
+class GivenScores:
+    """A tensor, an array, a table or nested lists of scores, or a dict or Hugging Face output that holds ``logits``.
+
+    Attributes:
+        values: A (rows, width) copy in double precision.
+        dtype: The name of their format.
+    """
+
+    def __init__(self, scores: Any, space: OutputSpace) -> None:
+        scores = scores.get("logits", scores) if isinstance(scores, Mapping) else getattr(scores, "logits", scores)
+        names = [str(name) for name in getattr(scores, "columns", ())]
+        if sorted(names) == sorted(space.labels) and tuple(names) != space.labels:
+            raise SetupError(f"The scores' columns are not in the labels' order. Give scores[{list(space.labels)}].")
+        self._tensor = scores.new_empty(0) if hasattr(scores, "new_empty") else None
+        try:
+            array = np.asarray(as_array(scores))
+            values = array.astype(np.float64, order="C")
+        except (TypeError, ValueError):
+            raise SetupError(
+                f"`scores` is a {type(scores).__name__}. Give one (rows, labels) array of numbers."
+            ) from None
+        if array.dtype.kind in "biu" and space.single and array.ndim == 1:
+            raise SetupError("`scores` holds whole numbers, which look like labels. Give the model's scores.")
+        self._shape = array.shape
+        if array.shape == (0,):
+            values = values.reshape(0, len(space.labels))
+        space.check_shape(values.shape, len(values) if values.ndim else 1)
+        self.values: Floats = values if values.ndim == 2 else values[:, None]
+        dtype = array.dtype.name if self._tensor is None else str(scores.dtype).removeprefix("torch.")
+        self.dtype = dtype if dtype in ROUNDING else "float64"
+
+    def like(self, values: Any) -> Any:
+        """Return an array as the user's kind of array. Fractions take the scores' format."""
+        if self._tensor is None:
+            return values.astype(self.dtype) if values.dtype.kind == "f" else values
+        import torch
+
+        dtype = getattr(torch, self.dtype) if values.dtype.kind == "f" else None
+        return torch.tensor(values, dtype=dtype, device=self._tensor.device)
+
+    def shaped(self, values: Floats) -> Any:
+        """Return (rows, width) scores in the shape and the kind of array that came in."""
+        return self.like(values.reshape(self._shape))
+
+
+def are_logits(values: Floats, space: OutputSpace) -> bool | None:
+    """Return whether scores of an undeclared kind are logits, or ``None`` if they do not show it."""
+    if ((values < -1e-6) | (values > 1 + 1e-6))[np.isfinite(values)].any():
+        return True
+    if space.single and values.shape[1] > 1:
+        off = np.abs(values[np.isfinite(values).all(axis=1)].sum(axis=1) - 1) > 2e-2
+        return None if off.any() and not off.all() else bool(off.any())
+    return None
