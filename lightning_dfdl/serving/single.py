@@ -161,6 +161,7 @@ class SingleLabel(Enforcer):
         return ops.xp.where(winner, 1.0, (own * ops.floats(winner)).sum(axis=1, keepdims=True) - lead * own)
 
     def _written(self, ops: Ops, shares: Array, form: Form, width: int) -> Array:
+        shares = shares / shares.sum(axis=1, keepdims=True)  # floors that add up to over 1 must not seem to hold
         if not form.logits:
             return ops.xp.where(shares > _ZERO, shares, 0.0)[:, -width:]
         logits = ops.xp.where(shares > _ZERO, ops.xp.log(shares), -CERTAIN)

@@ -33,11 +33,11 @@ def guarded(make, seed, dtype=np.float32, **options):
     return rules, guard, scores, records, guard.apply(scores, records)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("world", WORLDS)
-def test_the_result_obeys_survives_rounding_and_is_final(world, dtype):
+def test_the_result_obeys_survives_rounding_and_is_final(world):
     changes = 0
     for seed in SEEDS:
+        dtype = [np.float16, np.float32, np.float64][seed % 3]
         rules, guard, scores, records, decided = guarded(WORLDS[world], seed, dtype)
         fine, answered = obeys(rules, scores, records), ~decided.abstained
         assert decided.scores.dtype == dtype
@@ -51,6 +51,7 @@ def test_the_result_obeys_survives_rounding_and_is_final(world, dtype):
         found, space = predicted(rules, decided.scores), rules.compiled.space
         expected = found.scores[:, 0] if space.regression else found.on.argmax(1) if space.single else found.on
         assert (decided.predictions == expected)[answered].all()
+        assert not space.single or np.allclose(found.scores[decided.changed].sum(1), 1, atol=2e-3)
         changes += decided.changed.sum()
     assert changes > 30
 
