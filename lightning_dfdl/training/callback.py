@@ -25,7 +25,7 @@ from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.training import reports
 from lightning_dfdl.training.datamodule import Augmenter, Request, augmenter_of
 from lightning_dfdl.training.patching.automatic import AutomaticStep, TrainingStep
-from lightning_dfdl.training.patching.internals import log_now, logs_hyperparameters
+from lightning_dfdl.training.patching.internals import log_now, logs_hyperparameters, reaches_logger
 from lightning_dfdl.training.patching.manual import ManualStep
 from lightning_dfdl.training.patching.measuring import MeasuringStep
 from lightning_dfdl.training.patching.steps import Access, WrappedStep
@@ -220,13 +220,15 @@ class DomainFaithfulCallback(Callback):
 
     on_test_epoch_end = on_validation_epoch_end
 
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._training is not None and reaches_logger(trainer):
+            log_now(trainer, self._training.unlogged())
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if (data := augmenter_of(trainer.datamodule)) is None:
             return
         if self._training is not None:
-            figures: dict[str, Any] = {f"dfdl/{name}": value for name, value in self._training.unlogged.items()}
-            if figures := figures | reports.by_rule("dfdl/weight", self.weights):
-                log_now(trainer, figures)
+            log_now(trainer, {**self._training.unlogged(), **reports.by_rule("dfdl/weight", self.weights)})
         counts = data.outboxes["train"].counts
         lost = {rule for rule, count in counts.dropped.items() if _DRAWS_TO_JUDGE <= count == counts.drawn[rule]}
         if new := sorted(lost - self._warned_of):

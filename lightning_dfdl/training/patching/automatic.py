@@ -16,7 +16,6 @@ from lightning_dfdl.training.patching.internals import (
     automatic_loop,
     is_logged_step,
     opens_accumulation,
-    reaches_logger,
 )
 from lightning_dfdl.training.patching.loaders import Outbox, members_of
 from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects
@@ -27,7 +26,6 @@ class TrainingStep(WrappedStep):
     """What both kinds of optimization share: the whole loss, and stepping the head with the user's optimizers.
 
     Attributes:
-        unlogged: The latest step's terms, if the logger has not had them.
         last_rows: In regression, the outputs that rules read of a recent real batch, and its targets.
     """
 
@@ -42,7 +40,7 @@ class TrainingStep(WrappedStep):
         self._hooked: set[Any] = set()
         self._hooks = ExitStack()
         self._untouched: Any = None
-        self.unlogged: dict[str, Tensor] = {}
+        self._terms: dict[str, Tensor] = {}
         self.last_rows: tuple[Tensor, Any] | None = None
 
     def install(self, stack: ExitStack) -> None:
@@ -96,7 +94,7 @@ class TrainingStep(WrappedStep):
         return self.claimed is not None and self.claimed.made is not None and self._alpha > 0
 
     def total(self, watched: RuleStep, loss: Tensor, replay: Step) -> Tensor:
-        """Return the whole loss for the current batch, and log its terms."""
+        """Return the whole loss for the current batch, and keep its terms."""
         assert self.prepared is not None and self.prepared.made is not None
         made, predict = self.prepared.made, self.predictor(replay)
         noticing = self._first and self.access.replays
@@ -109,7 +107,7 @@ class TrainingStep(WrappedStep):
                 watched.real.scores.values.detach(),
                 made.targets if made.real_targets is None else made.real_targets,
             )
-        self._log(watched.terms, made.size)
+        self._keep(watched.terms)
         return total
 
     def _probe(self, watched: RuleStep, predict: Step, rows: int) -> None:
@@ -119,15 +117,22 @@ class TrainingStep(WrappedStep):
         batch, self._untouched = self._untouched, None
         check_rows_stay(scores_of, batch, rows, self.module.device, replays=self.access.replays)
 
-    def _log(self, terms: dict[str, Tensor], rows: int) -> None:
-        self.unlogged = {name: value.detach() for name, value in terms.items()}
-        if self._first or is_logged_step(self.trainer):  # logging takes as long as a small model's whole step
-            self._first, unreached, loss = False, terms["task_loss"].new_zeros(()), self.loss
-            used = {"head_loss": loss.has_head and loss.on != "output", "output_loss": loss.on != "head"}
-            shown = {name: unreached for name in used if used[name] and loss.trains_on_counterfactuals} | terms
-            self.unlogged = {} if reaches_logger(self.trainer) else {n: value.detach() for n, value in shown.items()}
-            for name, value in shown.items():
-                self.module.log(f"dfdl/{name}", value, on_step=True, on_epoch=False, batch_size=rows)
+    def _keep(self, terms: dict[str, Tensor]) -> None:
+        self._terms = {name: value.detach() for name, value in terms.items()}
+        if self._first or is_logged_step(self.trainer):
+            self._first = False
+            self.trainer.callback_metrics.update(self._named_terms())
+
+    def _named_terms(self) -> dict[str, Tensor]:
+        loss, unreached = self.loss, self._terms["task_loss"].new_zeros(())
+        used = {"head_loss": loss.has_head and loss.on != "output", "output_loss": loss.on != "head"}
+        shown = {name: unreached for name in used if used[name] and loss.trains_on_counterfactuals} | self._terms
+        return {f"dfdl/{name}": value for name, value in shown.items()}
+
+    def unlogged(self) -> dict[str, Tensor]:
+        """Hand over the latest step's terms, once. ``module.log`` would slow every later step of a small model."""
+        terms, self._terms = self._named_terms() if self._terms else {}, {}
+        return terms
 
 
 class AutomaticStep(TrainingStep):

@@ -22,11 +22,15 @@ _HOOKS = (
 )
 
 
+@cache
+def _defaults(name: str) -> list[Any]:
+    return [getattr(base, name, None) for base in (*DATA_MODULES, *MODULES)]
+
+
 def own_hook(owner: Any, name: str) -> Callable[..., Any] | None:
     """Return a hook of the user's data module or module, unless it is Lightning's default."""
     hook = getattr(owner, name, None)
-    defaults = [getattr(base, name, None) for base in (*DATA_MODULES, *MODULES)]
-    return None if getattr(hook, "__func__", hook) in defaults else hook
+    return None if getattr(hook, "__func__", hook) in _defaults(name) else hook
 
 
 class _Hook:

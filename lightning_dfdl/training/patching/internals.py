@@ -21,12 +21,12 @@ def opens_accumulation(trainer: Any) -> bool:
 
 def is_logged_step(trainer: Any) -> bool:
     """Return whether anything would keep a value logged now: the logger, or the end of an epoch."""
-    return reaches_logger(trainer) or bool(trainer.is_last_batch)
+    return bool(trainer._logger_connector.should_update_logs or trainer.is_last_batch)
 
 
 def reaches_logger(trainer: Any) -> bool:
     """Return whether Lightning sends this step's values to the logger."""
-    return bool(trainer._logger_connector.should_update_logs)
+    return bool(trainer._logger_connector.should_update_logs) and not trainer.fit_loop._should_accumulate()
 
 
 def log_now(trainer: Any, figures: dict[str, Any]) -> None:

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+from lightning.fabric.utilities import move_data_to_device
 
 from lightning_dfdl.core.hooks import compiler_heeding_hooks, patched
 from lightning_dfdl.core.isolation import isolated
@@ -90,8 +92,11 @@ class WrappedStep(ABC):
 
     def transferred(self, batch: Any, *, noisy: bool = True) -> Any:
         """Take a batch the way that Lightning took the real one, through the user's hooks and to the device."""
-        with isolated(list(self.module.modules()), self.module.device) if self._has_transfer_hooks else nullcontext():
-            batch = transfer(self.module, self._convert(batch), self._loader_number)
+        if self._has_transfer_hooks:
+            with isolated(list(self.module.modules()), self.module.device):
+                batch = transfer(self.module, self._convert(batch), self._loader_number)
+        else:  # Lightning's own hooks only move it, and take long to find that out
+            batch = move_data_to_device(self._convert(batch), self.trainer.strategy.root_device)
         for callback in self.trainer.callbacks if noisy else ():
             if hook := getattr(callback, "_on_counterfactual_batch", None):  # GaussianNoiseCallback has one
                 hook(batch)
