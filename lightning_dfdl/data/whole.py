@@ -132,23 +132,27 @@ class ColumnDrawer:
             [np.flatnonzero(standing[first]).tolist() for first in firsts],
         )
 
-        def stands(number: int, before: Ints, after: Ints) -> Bools:
-            pairs, inverse = np.unique(before * len(listed) + after, return_inverse=True)
-            found = [
-                self._compiled.pair_stands(number, listed[p // len(listed)], listed[p % len(listed)]) for p in pairs
+        def stands(number: int, own: Ints, before: Ints, after: Ints, asked: Bools) -> Bools:
+            codes, found = (before * len(listed) + after)[asked], np.ones(asked.shape, dtype=bool)
+            pairs, seen_at, inverse = np.unique(codes, return_index=True, return_inverse=True)
+            answers = [
+                self._compiled.pair_stands(number, listed[pair // len(listed)], listed[pair % len(listed)], where(row))
+                for pair, row in zip(pairs.tolist(), own[asked.nonzero()[0][seen_at]].tolist(), strict=True)
             ]
-            return np.array(found)[inverse].reshape(after.shape)
+            found[asked] = np.array(answers, dtype=bool)[inverse]
+            return found
 
         for number in np.unique(drawn[drawn != NO_RULE]).tolist():
             own = np.flatnonzero(drawn == number)
             after, kept = kinds[own, :-1], stretches[own] >= 0
             if number in self._source.counterfactuals.sweeps:
                 last_kept = np.maximum.accumulate(np.where(kept, np.arange(tries), 0), axis=1)
-                cuts = ~stands(number, np.take_along_axis(after, last_kept, axis=1)[:, :-1], after[:, 1:]) & kept[:, 1:]
+                earlier, asked = np.take_along_axis(after, last_kept, axis=1), kept & (kept.cumsum(axis=1) > 1)
+                cuts = ~stands(number, own, earlier[:, :-1], after[:, 1:], asked[:, 1:])
                 stretches[own, 1:] += cuts.cumsum(axis=1) * kept[:, 1:]
                 continue
             if not self._tests_original[number]:
                 kept &= standing[firsts, number][after]
             if self._paired[number]:
-                kept &= stands(number, kinds[own, -1:], after)
+                kept &= stands(number, own, kinds[own, -1:], after, kept)
             stretches[own] = kept - 1

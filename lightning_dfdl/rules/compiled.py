@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules.conflicts import bounds_on, satisfiable
+from lightning_dfdl.rules.conflicts import bounds_on, pair_satisfiable, satisfiable
 from lightning_dfdl.rules.fingerprint import rule_digests
 from lightning_dfdl.rules.lookup import Lookup
 from lightning_dfdl.rules.predictions import Bools, Ints
@@ -44,6 +44,7 @@ class CompiledRules:
             ]
         )
         self._standing: dict[tuple[int, ...], list[int]] = {}
+        self._pairs: dict[tuple[int, tuple[int, ...], tuple[int, ...]], bool] = {}
 
     @cached_property
     def _lookup(self) -> Lookup:
@@ -97,23 +98,44 @@ class CompiledRules:
         shares = [Wanted(atoms) for term in soft for atoms, p in zip(term.sets, term.probabilities, strict=True) if p]
         return not (self.agree([*stronger, number]) and all(self.agree(stronger, share) for share in shares))
 
-    def _check_musts(self, musts: list[int], where: object) -> None:
-        if self.agree(musts):
+    def _check_musts(self, musts: list[int], where: object, agree: Callable[[list[int]], bool] | None = None) -> None:
+        agree = agree or self.agree
+        if agree(musts):
             return
         for number in list(musts):  # keep only those that the conflict needs
             others = [other for other in musts if other != number]
-            musts = musts if self.agree(others) else others
-        names = " and ".join(repr(self._rules[number].name) for number in musts)
+            musts = musts if agree(others) else others
+        *first, last = (repr(self._rules[number].name) for number in musts)
+        names = f"musts {', '.join(first)} and {last}" if first else f"must {last}"
         raise RuleError(
-            f"No prediction can obey the must{'s' * (len(musts) > 1)} {names} on {where}. "
+            f"No prediction can obey the {names} on {where}. "
             "Narrow a `when` so that they never meet, or lower one to level='should'."
         )
 
-    def pair_stands(self, number: int, before: Sequence[int], after: Sequence[int]) -> bool:
+    def pair_stands(self, number: int, before: Sequence[int], after: Sequence[int], where: object = "a row") -> bool:
         """Return whether a paired rule stands, given the rules that stand on each of its two inputs.
 
-        It yields where rules of a higher level push the two predictions apart, or against its direction.
+        It yields where rules of a higher level push the two predictions apart, or against its direction. A must never
+        yields, and it is an error if other musts leave it no way to hold.
         """
+        key = number, tuple(before), tuple(after)
+        if key not in self._pairs:
+            if len(self._pairs) > _REMEMBERED:
+                self._pairs.clear()
+            if self.ranks[number] == MUST:
+                self._check_pair(number, before, after, where)
+            self._pairs[key] = not self._pair_yields(number, before, after)
+        return self._pairs[key]
+
+    def _check_pair(self, number: int, before: Sequence[int], after: Sequence[int], where: object) -> None:
+        def agree(musts: list[int]) -> bool:
+            first, second = ([t for n in side if n in musts for t in self.terms[n]] for side in (before, after))
+            pairs = [term for term in self.terms[number] if term.paired and number in musts]
+            return all(pair_satisfiable(self.space, pair, first, second) for pair in pairs)
+
+        self._check_musts(sorted({n for n in (number, *before, *after) if self.ranks[n] == MUST}), where, agree)
+
+    def _pair_yields(self, number: int, before: Sequence[int], after: Sequence[int]) -> bool:
         first, second = (
             {term for n in side if self.ranks[n] < self.ranks[number] for term in self.terms[n] if not term.paired}
             for side in (before, after)
@@ -122,10 +144,10 @@ class CompiledRules:
             if isinstance(term, Trend):
                 start, end = (bounds_on(self.space, term.atoms, side) for side in (first, second)[:: term.sign])
                 if start[0] > end[0] or start[1] > end[1]:
-                    return False
+                    return True
             elif term.paired:
-                return False
-        return True
+                return True
+        return False
 
 
 def distinct_rows(matches: Bools) -> tuple[Ints, Ints]:

@@ -1,4 +1,4 @@
-"""Whether any one prediction can obey some terms together. Paired terms speak of two inputs, and play no part."""
+"""Whether any one prediction can obey some terms together, and whether any two can obey a paired term."""
 
 import math
 from collections import Counter
@@ -8,13 +8,13 @@ import numpy as np
 from scipy import optimize, sparse
 
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import Atoms, Forbidden, Range, Shares, Term, Wanted
+from lightning_dfdl.rules.terms import SLACK, Atoms, Forbidden, Range, Shares, Steady, Term, Trend, Wanted
 
 _TIE = 1e-5  # a label that only ties with another is not the prediction
 
 
 def satisfiable(space: OutputSpace, terms: Iterable[Term]) -> bool:
-    """Return whether some output obeys all the terms. A soft rule asks here for a label that it supports."""
+    """Return whether some output obeys all the terms that are not paired. A soft rule asks for a label it supports."""
     given = list(dict.fromkeys(Wanted(term.support) if isinstance(term, Shares) else term for term in terms))
     wanted = [term for term in given if isinstance(term, Wanted)]
     forbidden = {atom for term in given if isinstance(term, Forbidden) for atom in term.atoms}
@@ -30,7 +30,11 @@ def satisfiable(space: OutputSpace, terms: Iterable[Term]) -> bool:
 
 
 def bounds_on(space: OutputSpace, atoms: Atoms, terms: Iterable[Term]) -> tuple[float, float]:
-    """Return the range to which some terms plainly hold the probability of ``atoms``, or a regression's value."""
+    """Return the range to which some terms plainly hold the probability of ``atoms``, or a regression's value.
+
+    Among three labels or more, a decision holds it to no exact range. It then counts as one half, which tells which
+    way the term pushes.
+    """
     low, high, own = -math.inf, math.inf, set(atoms)
     for term in terms:
         if space.regression and isinstance(term, Wanted):
@@ -38,20 +42,45 @@ def bounds_on(space: OutputSpace, atoms: Atoms, terms: Iterable[Term]) -> tuple[
         elif space.regression and isinstance(term, Range):
             low, high = max(low, term.low), min(high, term.high)
         elif not space.regression and isinstance(term, Range | Wanted | Forbidden) and not getattr(term, "given", ()):
-            cut = space.threshold if space.multilabel else 0.5
-            least, most = (
-                (term.low, term.high)
-                if isinstance(term, Range)
-                else (cut, math.inf)
-                if isinstance(term, Wanted)
-                else (-math.inf, cut)
-            )
+            least, most = _own_bounds(space, term)
             low = max(low, least) if own.issuperset(term.atoms) else low
             high = min(high, most) if own.issubset(term.atoms) else high
             if space.single and own.isdisjoint(term.atoms):
                 high = min(high, 1 - least)
                 low = max(low, 1 - most) if len(own) + len(term.atoms) == len(space.atoms) else low
     return low, high
+
+
+def _own_bounds(space: OutputSpace, term: Range | Wanted | Forbidden) -> tuple[float, float]:
+    if isinstance(term, Range):
+        return term.low, term.high
+    cut = space.threshold if space.multilabel or space.binary else 0.5
+    cut = 1 - cut if space.binary and term.atoms == (0,) else cut
+    return (cut, math.inf) if isinstance(term, Wanted) else (-math.inf, cut)
+
+
+def pair_satisfiable(space: OutputSpace, pair: Term, before: Sequence[Term], after: Sequence[Term]) -> bool:
+    """Return whether two outputs, each under its own terms, can obey a paired one. False is always proved."""
+    if isinstance(pair, Trend):
+        return not _must_fall(space, pair.atoms, pair.within, *(before, after)[:: pair.sign])
+    if isinstance(pair, Steady):
+        named = {atom for term in (*before, *after) for atom in getattr(term, "atoms", ())}
+        scores = [()] if space.regression else [(atom,) for atom in named]
+        orders = (before, after), (after, before)
+        return not any(_must_fall(space, atoms, pair.within, *order) for atoms in scores for order in orders)
+    return satisfiable(space, [term for term in (*before, *after) if not term.on_scores])
+
+
+def _must_fall(space: OutputSpace, atoms: Atoms, within: float, start: Sequence[Term], end: Sequence[Term]) -> bool:
+    """Return whether a score is sure to be higher, by more than ``within``, under ``start`` than under ``end``."""
+    low, high = bounds_on(space, atoms, start)[0], bounds_on(space, atoms, end)[1]
+    if not low - high > within:
+        return False
+    between = (low + high - within) / 2
+    return not (
+        satisfiable(space, [*start, Range(atoms, -math.inf, between + within)])
+        or satisfiable(space, [*end, Range(atoms, between, math.inf)])
+    )
 
 
 def _some_value(space: OutputSpace, wanted: list[Wanted], forbidden: set[int], ranges: list[Range]) -> bool:
@@ -96,35 +125,46 @@ def _some_distribution(space: OutputSpace, allowed: set[int] | None, forbidden: 
 
 
 def _some_labels(space: OutputSpace, wanted: list[Wanted], forbidden: set[int], ranges: list[Range]) -> bool:
-    for term in ranges:
-        if any(term.low > other.high and set(term.atoms) <= set(other.atoms) for other in ranges):
-            return False
-        if term.high <= space.threshold:
-            forbidden = forbidden | set(term.atoms)
-        if term.low > 1 - (1 - space.threshold) ** len(term.atoms):
-            wanted = [*wanted, Wanted(term.atoms)]
-    clauses = [(set(term.atoms) - forbidden, set(term.given)) for term in wanted if forbidden.isdisjoint(term.given)]
+    clauses = [(set(term.atoms), set(term.given)) for term in wanted]
+    if any(len(term.atoms) > 1 for term in ranges):
+        return _solvable([*clauses, *((set(), {atom}) for atom in forbidden)], ranges, space.threshold)
+    if any(term.low > other.high and term.atoms == other.atoms for term in ranges for other in ranges):
+        return False
+    forbidden = forbidden | {term.atoms[0] for term in ranges if term.high <= space.threshold}
+    clauses += [(set(term.atoms), set()) for term in ranges if term.low > space.threshold]
+    clauses = [(on - forbidden, off) for on, off in clauses if forbidden.isdisjoint(off)]
     if all(on for on, _ in clauses) or all(off for _, off in clauses):  # all other labels on will do, or all off
         return True
-    return all(on or off for on, off in clauses) and _solvable(clauses)
+    return all(on or off for on, off in clauses) and _solvable(clauses, [], space.threshold)
 
 
-def _solvable(clauses: Sequence[tuple[set[int], set[int]]]) -> bool:
-    entries = [
-        (sign, row, atom)
-        for row, (on, off) in enumerate(clauses)
-        for sign, side in ((1, on), (-1, off))
-        for atom in side
+def _solvable(clauses: Sequence[tuple[set[int], set[int]]], ranges: Sequence[Range], threshold: float) -> bool:
+    """An integer programme. Each label has a switch, and -log(1 - p), in which a group's probability is a sum."""
+    used = set[int]().union(*(on | off for on, off in clauses), *(term.atoms for term in ranges))
+    switch, count = {atom: place for place, atom in enumerate(used)}, len(used)
+
+    def summand(p: float) -> float:
+        return -math.log1p(-min(max(p, 0), 1 - SLACK))
+
+    rows: list[tuple[dict[int, float], float, float]] = [
+        ({switch[a]: 1 for a in on} | {switch[a]: -1 for a in off}, 1 - len(off), math.inf)
+        for on, off in clauses
+        if on.isdisjoint(off)
     ]
-    signs, rows, atoms = zip(*entries, strict=True)
-    used, columns = np.unique(atoms, return_inverse=True)
-    matrix = sparse.csr_array((signs, (rows, columns)), shape=(len(clauses), len(used)))
-    constraint = optimize.LinearConstraint(matrix, [1 - len(off) for _, off in clauses], np.inf)
+    for term in ranges:
+        high = summand(term.high) if term.high < 1 else math.inf
+        rows.append(({count + switch[atom]: 1 for atom in term.atoms}, summand(term.low), high))
+    for place in range(count) if ranges else ():
+        rows.append(({count + place: 1, place: -summand(threshold) - _TIE}, 0, math.inf))
+        rows.append(({count + place: 1, place: -summand(1)}, -math.inf, summand(threshold)))
+    matrix = sparse.dok_array((len(rows), 2 * count))
+    for row, (factors, _, _) in enumerate(rows):
+        matrix[row, list(factors)] = list(factors.values())
     result = optimize.milp(
-        np.zeros(len(used)),
-        constraints=constraint,
-        integrality=1,
-        bounds=optimize.Bounds(0, 1),
+        np.zeros(2 * count),
+        constraints=optimize.LinearConstraint(matrix.tocsr(), [row[1] for row in rows], [row[2] for row in rows]),
+        integrality=np.repeat([1, 0], count),
+        bounds=optimize.Bounds(0, np.repeat([1, math.inf], count)),
         options={"time_limit": 5.0},
     )
     return bool(result.status != 2)  # a conflict has to be proved

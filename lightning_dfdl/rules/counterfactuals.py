@@ -147,7 +147,7 @@ class Counterfactuals:
         after = self.standing(made.record, made_from)
         stands = self._tests_original[number] or number in after
         if stands and self._paired[number]:
-            stands = self._compiled.pair_stands(number, self.standing(record, where), after)
+            stands = self._compiled.pair_stands(number, self.standing(record, where), after, made_from)
         return made._replace(overruled=not stands)
 
     def sweep(self, number: int, record: Any, values: Sequence[float], where: str) -> tuple[list[Any], list[int]]:
@@ -166,7 +166,7 @@ class Counterfactuals:
             inside = holds(rule, point, made_from)
             if inside and self._compiled.ranked:
                 after = self.standing(point, made_from)
-                stretch += before is not None and not self._compiled.pair_stands(number, before, after)
+                stretch += before is not None and not self._compiled.pair_stands(number, before, after, made_from)
                 before = after
             stretches.append(stretch if inside else -1)
         return points, stretches
