@@ -64,11 +64,13 @@ def plain_loop(model: nn.Module, examples: Examples, n: int) -> list[float]:
     return radii
 
 
-def art(model: nn.Module, examples: Examples, n: int) -> Any:
+def art(model: nn.Module, examples: Examples, n: int, classes: int = 50) -> Any:
     from art.estimators.certification.randomized_smoothing import PyTorchRandomizedSmoothing
 
     x = torch.stack([image for image, _ in examples]).numpy()
-    smoothed = PyTorchRandomizedSmoothing(model, nn.CrossEntropyLoss(), x.shape[1:], 50, sample_size=N0, scale=SIGMA)
+    smoothed = PyTorchRandomizedSmoothing(
+        model, nn.CrossEntropyLoss(), x.shape[1:], classes, sample_size=N0, scale=SIGMA
+    )
     return smoothed.certify(x, n=n, batch_size=BATCH)
 
 

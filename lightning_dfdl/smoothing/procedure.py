@@ -15,7 +15,7 @@ from lightning_dfdl.smoothing.settings import DOUBLING, Settings
 CERTIFIED, ABSTAINED, SKIPPED = STATUSES = ("certified", "abstained", "skipped")
 UNLABELLED = -1
 PILOT = 1000  # copies from which a run with a tolerance chooses its n
-HOPE = 0.01  # at one look, the chance of giving up on a radius that the full count would just reach
+HOPE = 0.02  # at one look, the chance of giving up on a radius that the full count would just reach
 
 Label = int | Mapping[str, int | None] | None
 Count = Callable[[Phase, int, int], Votes]

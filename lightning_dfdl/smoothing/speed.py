@@ -17,8 +17,8 @@ from lightning_dfdl.smoothing.voting import BATCH_SIZE, Voter, out_of_memory
 
 _SIZES = (25, 50, 100, 200, 500, 1000, 2000, 4000, 8000)
 _CPU_IMAGES = 200  # beyond this, a convolution's activations tend to leave the cache
-_SHARE = 0.05  # of a run's forward passes, the most that the search for a batch size may take
-_LEAST_RUN = 5000  # forward passes, below which no memory format is tried
+_SHARE = 0.04  # of a run's forward passes, the most that the search for a batch size may take
+_LEAST_RUN = 10_000  # forward passes, below which no memory format is tried
 _REPEATS = 3  # the first of them warms up
 _GAIN = 0.95  # a change must bring the time down to this share
 

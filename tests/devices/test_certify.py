@@ -91,7 +91,7 @@ def test_the_checks_leave_the_devices_random_state_and_see_its_autocast(device):
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten()).to(device)
     state = torch.get_device_module(device.type).get_rng_state()
     with torch.autocast(device.type, torch.bfloat16):
-        found = certify(model, [(torch.ones(1, 3, 3), 0)], 0.5, n=5000, out="run.tsv", progress=False)
+        found = certify(model, [(torch.ones(1, 3, 3), 0)], 0.5, n=10_000, out="run.tsv", progress=False)
     assert found.precision == "bf16-mixed"
     assert torch.equal(state, torch.get_device_module(device.type).get_rng_state())
 

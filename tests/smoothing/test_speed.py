@@ -25,9 +25,9 @@ def test_the_fastest_batch_size_is_chosen(clock, best):
         clock.now, clock.last = clock.now + len(x) * max(len(x) / best, best / len(x)), len(x)
         return x
 
-    found = certify(Function(timed), at_margins([0.1, 0.2]), 0.5, n=60_000)
+    found = certify(Function(timed), at_margins([0.1, 0.2]), 0.5, n=100_000)
     assert clock.last == best
-    assert rows(found) == rows(certify(nn.Identity(), at_margins([0.1, 0.2]), 0.5, n=60_000, batch_size=7000))
+    assert rows(found) == rows(certify(nn.Identity(), at_margins([0.1, 0.2]), 0.5, n=100_000, batch_size=7000))
 
 
 class Convolution(nn.Module):
@@ -57,9 +57,9 @@ def test_channels_last_is_used_where_it_is_faster_and_the_same_model(clock, flat
 
     model = Convolution(timed)
     weight, strides = model.conv.weight, model.conv.weight.stride()
-    found = certify(model, IMAGES, 0.5, n=5000)
+    found = certify(model, IMAGES, 0.5, n=10_000)
     assert (clock.last, model.conv.weight is weight, weight.stride()) == (chosen, True, strides)
-    assert rows(found) == rows(certify(Function(Convolution(nn.Flatten()).forward), IMAGES, 0.5, n=5000))
+    assert rows(found) == rows(certify(Function(Convolution(nn.Flatten()).forward), IMAGES, 0.5, n=10_000))
 
 
 @pytest.mark.parametrize("batch_size", [None, 1000])
