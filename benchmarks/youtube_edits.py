@@ -1,6 +1,6 @@
 """YouTube spam, certified against edits of a word: ``python -m benchmarks.youtube_edits``.
 
-With ``--validate`` it trains on three videos and scores the fourth, which is how the settings were chosen.
+With ``--validate`` it trains on three videos and scores the fourth. The plain model's epochs were chosen so.
 """
 
 import re

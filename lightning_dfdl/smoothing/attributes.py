@@ -96,7 +96,7 @@ def _function(member: Any) -> FunctionType | None:
 def _names_read(classes: Iterable[type], start: set[str], held: Iterable[Any] = ()) -> set[str]:
     """Follow methods, properties and a file's own functions by name, and return the names that they only read."""
     bases = [vars(base) for base in {base for one in classes for base in one.__mro__} - _FRAMEWORK]
-    names, assigned, seen = set(start), set(), set()
+    names, assigned, seen = set(start), set[str](), set[FunctionType]()
     pending = [*held, *(members[name] for members in bases for name in names & members.keys())]
     while pending:
         function = _function(pending.pop())
@@ -122,7 +122,7 @@ def _plain(value: Any, names: set[str], depth: int = _DEPTH) -> Iterator[Any]:
     elif depth == 0 or value is None or isinstance(value, nn.Module | type | ModuleType) or inspect.isroutine(value):
         return
     elif isinstance(value, torch.ScriptObject):
-        if value._has_method("__getstate__"):
+        if value._has_method("__getstate__"):  # type: ignore[attr-defined]
             yield from _plain(value._get_method("__getstate__")(), names, depth + 2)
     elif isinstance(value, Mapping):
         named = [key for key in value if key in names] if len(value) < 100 else []  # hyperparameters, or a vocabulary

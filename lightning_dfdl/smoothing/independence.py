@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import statistics
 from lightning_dfdl.smoothing.deletion import DeletedCopies
-from lightning_dfdl.smoothing.modules import all_modules
+from lightning_dfdl.smoothing.modules import all_modules, is_compiled
 from lightning_dfdl.smoothing.noise import Batch, Copies
 from lightning_dfdl.smoothing.precision import is_coarse
+from lightning_dfdl.smoothing.randomness import Draws
 from lightning_dfdl.smoothing.scores import Output, magnitude
 from lightning_dfdl.smoothing.voting import ONE_AT_A_TIME, Voter, out_of_memory
 
@@ -27,6 +28,10 @@ _ROWS = 8
 _PASSES = 16  # of a random model
 _FALSE_ALARM = 1e-9
 _REFUSAL = "The model's rows are not independent, so no certificate would hold: "
+_SHARED_DRAW = (
+    _REFUSAL + "it draws randomness once for a whole batch, as variational layers do. Draw for each row, "
+    "or fix the draw, such as by using the mean weights. " + ONE_AT_A_TIME
+)
 
 
 def tolerances(voter: Voter) -> tuple[float, float]:
@@ -119,11 +124,22 @@ def _is_random(voter: Voter, batch: Batch, tolerance: float, spare: int) -> bool
         margins = (scores[:, top] - scores[:, second]).reshape(_PASSES, size) / step
         random |= bool((np.ptp(scores.reshape(_PASSES, size, -1), axis=0) > step).any())
         if np.ptp(margins, axis=0).max() > 1 and _passes_differ(margins):
-            raise SetupError(
-                _REFUSAL + "it draws randomness once for a whole batch, as variational layers do. Draw for each row, "
-                "or fix the draw, such as by using the mean weights. " + ONE_AT_A_TIME
-            )
+            raise SetupError(_SHARED_DRAW)
+    if random and not is_compiled(voter.model) and _shares_a_draw(voter, batch, tolerance):
+        raise SetupError(_SHARED_DRAW)
     return random
+
+
+def _shares_a_draw(voter: Voter, batch: Batch, tolerance: float) -> bool:
+    """Find torch's draws that do not grow with the batch, and redraw only those. No share is too small for this."""
+    whole, part = Draws(voter.randomness), Draws(voter.randomness)
+    voter.seeded_logits(batch, watch=whole)
+    voter.seeded_logits(batch[: (len(batch) + 1) // 2], watch=part)
+    pairs = zip(whole.sizes, part.sizes, strict=True) if len(whole.sizes) == len(part.sizes) else ()
+    if not (shared := {place for place, (first, second) in enumerate(pairs) if first == second}):
+        return False
+    first, *others = (voter.seeded_logits(batch, watch=Draws(voter.randomness, shared, seed)) for seed in range(1, 5))
+    return any(differ(first, other, tolerance) for other in others)
 
 
 def _passes_differ(margins: np.ndarray[Any, Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -39,21 +39,28 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Hold every layer in evaluation mode, then give each its own mode back."""
-    modes = {module: module.training for module in all_modules(model)}
+    modes = {module: module.training for module in all_modules(model) if hasattr(module, "training")}  # unless frozen
     if any(isinstance(module, _BATCH_NORMS) and module.running_mean is None for module in modes):
         raise SetupError(
             "A BatchNorm layer has track_running_stats=False, so each prediction depends on the rest of its batch "
             "and no certificate would hold. Track running statistics, or use GroupNorm or LayerNorm."
         )
     try:
-        model.eval()
+        with suppress(NotImplementedError):  # an exported model keeps the mode of its export
+            model.eval()
         for module in modes:
             module.training = False  # an overridden train() may have left some on
         yield
     finally:
-        model.train(modes[model])
+        with suppress(NotImplementedError):
+            model.train(modes.get(model, False))
         for module, mode in modes.items():
             module.training = mode
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Tell whether ``torch.compile`` wraps some part of a model."""
+    return any(hasattr(one, "_orig_mod") or getattr(one, "_compiled_call_impl", None) for one in all_modules(model))
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:

@@ -1,14 +1,15 @@
 """Holding a model's own randomness fixed, so that a check can tell it from everything else that varies."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_dfdl.smoothing.modules import all_modules
 
@@ -77,3 +78,24 @@ class Randomness:
         finally:
             for source, state in zip(self._sources, own, strict=True):
                 source.restore(state)
+
+
+class Draws(TorchDispatchMode):
+    """Notes the size of each of torch's random draws in a block, and makes some of them under a seed of their own."""
+
+    def __init__(self, randomness: Randomness, apart: Container[int] = (), seed: int = 0) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.sizes: list[int] = []
+        self._randomness, self._apart, self._seed = randomness, apart, seed
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import the compiler, and that takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs or {})
+        with self._randomness.seeded(self._seed) if len(self.sizes) in self._apart else nullcontext():
+            result = func(*args, **kwargs or {})
+        self.sizes.append((result if isinstance(result, Tensor) else result[0]).numel())
+        return result

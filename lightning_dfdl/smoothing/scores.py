@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_dfdl.core.outputs import EndingWatch, scores_in
 from lightning_dfdl.errors import SetupError, suggest
-from lightning_dfdl.smoothing._ending import EndingWatch, scores_in
 from lightning_dfdl.smoothing.noise import Batch
 
 Output = str | None  # a key of the model's dict of logits; None where it has one output

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_dfdl.smoothing.independence import differ, tolerances
-from lightning_dfdl.smoothing.modules import Substitutes, all_modules, replace, tensor_slots
+from lightning_dfdl.smoothing.modules import Substitutes, is_compiled, replace, tensor_slots
 from lightning_dfdl.smoothing.noise import BLOCK, Copies, NoisyCopies, Phase
 from lightning_dfdl.smoothing.voting import BATCH_SIZE, Voter, out_of_memory
 
@@ -112,8 +112,7 @@ def _climb(voter: Voter, copies: Copies, budget: float, largest: int) -> None:
 
 def tune(voter: Voter, copies: Copies, passes: int, *, n: int, choose_batch_size: bool) -> None:
     """Set the voter's memory format, and its batch size if asked, for a run of about ``passes`` forward passes."""
-    modules = all_modules(voter.model)
-    if any(hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) for module in modules):
+    if is_compiled(voter.model):
         return  # each trial would be compiled anew
     with voter.randomness.seeded(0):  # how long the trial takes must not change what a random model draws later
         if passes >= _LEAST_RUN and any(store[key].ndim == 4 for store, key in tensor_slots(voter.model)):

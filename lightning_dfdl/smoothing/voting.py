@@ -104,11 +104,14 @@ class Voter:
         """Return each output's scores, (batch, classes). Call it inside :meth:`running`."""
         return self.reader.read(self.forward(batch), batch)
 
-    def seeded_logits(self, batch: Batch, seed: int = 0) -> dict[Output, np.ndarray[Any, Any]]:
+    def seeded_logits(
+        self, batch: Batch, seed: int = 0, watch: AbstractContextManager[Any] | None = None
+    ) -> dict[Output, np.ndarray[Any, Any]]:
         """Return the scores of a check's batch on the host, with the model's own randomness fixed."""
         spare = batch.clone() if isinstance(batch, Tensor) else [x[:] for x in batch]  # a model may edit its input
-        with self.running(), self.randomness.seeded(seed):
-            return {name: logits.cpu().double().numpy().copy() for name, logits in self.logits(spare).items()}
+        with self.running(), self.randomness.seeded(seed), watch or nullcontext():
+            found = self.logits(spare)
+        return {name: logits.detach().cpu().double().numpy().copy() for name, logits in found.items()}
 
     def fitting(self, work: Callable[[], T]) -> T:
         """Do work that reads ``batch_size``, and do it again with half of that while memory runs out."""
@@ -156,4 +159,4 @@ class Voter:
                 "and no certificate would hold. Draw any randomness for each row, and keep no state between calls. "
                 + ONE_AT_A_TIME
             )
-        return votes
+        return list(votes)

@@ -37,6 +37,11 @@ class OwnGenerator(nn.Module):
         return x + torch.randn(x.shape if self.by_row else x.shape[1:], generator=self.generator)
 
 
+class Faint(nn.Module):
+    def forward(self, x):
+        return F.dropout(x, 0.5, True) + 0.01 * torch.randn(3)
+
+
 class Recurrent(nn.Module):
     def __init__(self, batch_first):
         super().__init__()
@@ -66,6 +71,8 @@ DEPENDENT = {
     "by Python": (lambda: Function(lambda x: x.roll(random.choice([0, 1]), 1)), "once for a whole batch"),
     "by its own generator": (lambda: OwnGenerator(by_row=False), "once for a whole batch"),
     "beside draws by row": (lambda: Function(lambda x: x + torch.randn(3) + torch.randn_like(x)), "once for a whole"),
+    "faint beside them": (lambda: Function(lambda x: x + 0.01 * torch.randn(3) + torch.randn_like(x)), "once for a"),
+    "faint and scripted": (lambda: torch.jit.script(Faint()), "once for a whole batch"),
     "batch mean": (lambda: Function(lambda x: x - x.mean(dim=0)), "other rows"),
     "batch maximum": (lambda: Function(lambda x: x / x.abs().max()), "other rows"),
     "behind a saturated softmax": (
@@ -89,6 +96,8 @@ INDEPENDENT = {
     "hard random votes": lambda: Function(lambda x: F.one_hot((x + torch.randn_like(x)).argmax(1), 3).float()),
     "its own generator": lambda: OwnGenerator(by_row=True),
     "a draw that it does not use": lambda: mlp(Function(lambda x: x if torch.rand(()) < 2 else -x)),
+    "such a draw beside dropout": lambda: Function(lambda x: F.dropout(x) if torch.rand(()) < 2 else x),
+    "frozen": lambda: torch.jit.freeze(torch.jit.script(mlp(nn.BatchNorm1d(64)).eval())),
     "BatchNorm": lambda: mlp(nn.BatchNorm1d(64), nn.Dropout()),
     "scripted": lambda: torch.jit.script(mlp(nn.BatchNorm1d(64), nn.Dropout())),
     "an LSTM": lambda: Recurrent(batch_first=True),
