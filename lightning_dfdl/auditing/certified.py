@@ -1,61 +1,75 @@
 """Certified adherence: the radius within which the smoothed model's prediction stays inside what a rule allows."""
 
-import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from scipy import special
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
+from lightning_dfdl._namespaces import Container
+from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.core.outputs import OutputReader
+from lightning_dfdl.core.pooling import Pooling
 from lightning_dfdl.data.samples import SampleFormat, Selector
 from lightning_dfdl.data.sources import Source, named
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.consequences import AnyOf, Never
-from lightning_dfdl.rules.generators import as_rows
-from lightning_dfdl.rules.rule import parts
 from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import obeyed
+from lightning_dfdl.rules.terms import Forbidden, Wanted, obeyed
 from lightning_dfdl.smoothing import ABSTAIN, certify
+from lightning_dfdl.smoothing.arguments import checked_sigma
+from lightning_dfdl.smoothing.modules import check_model, evaluating, first_weight
+from lightning_dfdl.smoothing.noise import as_input
 
 _RADII_IN_SIGMAS = (0, 0.5, 1, 2)
+_PROBED_ROWS, _PROBED_SIGMAS = 16, (0.0, 1.0, 1.0, 10.0)
 
 
 def check_certifiable(rules: RuleSet) -> None:
     """Refuse rules of which one predicted class cannot say whether they hold."""
     if not rules.compiled.space.single:
         raise SetupError("Certified adherence needs a single-label classifier. Audit this model without sigma.")
-    others = [rule.name for rule in rules if not all(isinstance(part, AnyOf | Never) for part in parts(rule))]
+    others = {
+        rule.name: term
+        for rule, terms in zip(rules, rules.compiled.terms, strict=True)
+        for term in terms
+        if not isinstance(term, Wanted | Forbidden)
+    }
     if others:
+        kinds = "soft, paired or score" if any(term.on_scores for term in others.values()) else "soft or Unchanged"
         raise SetupError(
-            f"Certified adherence covers exact, AnyOf and Never rules, and not the soft or Unchanged {named(others)}. "
+            f"Certified adherence covers exact, AnyOf and Never rules, and not the {kinds} {named(list(others))}. "
             "Certify a RuleSet without those."
         )
 
 
-class _ClassScores(nn.Module):
-    """Gives a model with one output a score for each of its two classes, so that argmax is its prediction."""
+class _ClassScores(Container):
+    """Gives each class a score whose argmax is the prediction that rules judge, at their ``threshold``."""
 
-    def __init__(self, model: nn.Module, space: OutputSpace) -> None:
+    def __init__(self, model: nn.Module, reader: OutputReader, pooling: Pooling | None) -> None:
         super().__init__()
-        self.model, self._reader = model, OutputReader(space)
-        self.cut = (
-            space.threshold if space.outputs == "probabilities" else math.log(space.threshold / (1 - space.threshold))
-        )
+        self.model, self._reader, space = model, reader, reader.space
+        self.cut = space.threshold if reader.probabilities else float(special.logit(space.threshold))
+        self._pooled = "" if pooling is None else f", pooling={getattr(pooling, '__qualname__', pooling)}"
 
     def extra_repr(self) -> str:
-        return f"cut={self.cut}"
+        return f"cut={self.cut}{self._pooled}"
 
     def forward(self, x: Tensor) -> Tensor:
-        values, space, probabilities = self._reader.call(lambda: self.model(x), len(x))
-        return (
-            F.pad(values, (1, 0), value=space.threshold if probabilities else self.cut)
-            if values.shape[1] == 1
-            else values
-        )
+        reader, space = self._reader, self._reader.space
+        values = reader.shaped(self.model(x), len(x))
+        if reader.probabilities:
+            junk = (values < -1e-6) | (values > 1 + 1e-6)
+        else:
+            junk = values.isinf() if values.shape[1] == 1 else values.isposinf()
+        values = values.masked_fill(junk.any(dim=1, keepdim=True), torch.nan)
+        if values.shape[1] == 2 and space.threshold != 0.5:
+            values = values[:, 1:] if reader.probabilities else values[:, 1:] - values[:, :1]
+        return F.pad(values, (1, 0), value=self.cut) if values.shape[1] == 1 else values
 
 
 class _Covered(Dataset[Any]):
@@ -71,6 +85,22 @@ class _Covered(Dataset[Any]):
         return self._samples.inputs(self._dataset[int(self._rows[place])]), 0
 
 
+def _settled_reader(
+    model: nn.Module, rows: _Covered, rules: RuleSet, pooling: Pooling | None, sigma: float
+) -> OutputReader:
+    """Find out from some rows, clean and noisy, whether the outputs are logits or probabilities, or refuse."""
+    reader, weight = OutputReader(rules.compiled.space, pooling, measuring=True), first_weight(model)
+    generator, scales = torch.Generator().manual_seed(0), sigma * torch.tensor(_PROBED_SIGMAS)
+    with own_randomness(), evaluating(model), torch.no_grad():
+        for place in range(0, len(rows), -(-len(rows) // _PROBED_ROWS)):
+            x = as_input(rows[place][0], "A row's input")
+            noisy = x.cpu() + torch.stack([scale * torch.randn(x.shape, generator=generator) for scale in scales])
+            reader.call(partial(model, noisy.to(x if weight is None else weight)), len(noisy))
+    if doubt := reader.doubt(()):
+        raise SetupError(f"Nothing is certified. {doubt}")
+    return reader
+
+
 def certify_adherence(
     model: nn.Module,
     dataset: Any,
@@ -80,6 +110,7 @@ def certify_adherence(
     inputs: Selector | None = None,
     target: Selector | None = None,
     records: Any = None,
+    pooling: Pooling | None = None,
     **certify_kwargs: Any,
 ) -> pd.DataFrame:
     """Return ``idx, rule, predict, obeys, radius`` for each row and each rule that it matches.
@@ -89,21 +120,42 @@ def certify_adherence(
     but would not bound the smoothed prediction: a forbidden class can still beat each allowed one.
 
     A rule is matched on the row as it is. Each row's radius is wrong with probability at most ``failure_prob``.
+
+    Args:
+        model: From a batch of inputs to (rows, labels) logits or probabilities, or one column for two labels.
+        dataset: Samples by index. Their labels play no part.
+        rules: Exact, ``AnyOf`` and ``Never`` rules of a single-label task.
+        sigma: The standard deviation of the noise, in the units of the inputs.
+        inputs: As for ``audit``.
+        target: As for ``audit``.
+        records: As for ``audit``.
+        pooling: As for ``audit``.
+        certify_kwargs: Further arguments of ``certify``, such as ``n``.
+
+    >>> from lightning_dfdl.rules import Between, Rule
+    >>> rules = RuleSet([Rule("high", Between(low=1, field=1), "b")], labels=["a", "b"])
+    >>> rows = [(torch.tensor([0.0, 3.0]), 1), (torch.tensor([5.0, 2.0]), 0)]
+    >>> certify_adherence(nn.Identity(), rows, rules, sigma=0.5, n=500, progress=False).obeys.tolist()
+    [True, False]
     """
+    check_model(model)
     check_certifiable(rules)
     if certify_kwargs.get("radii") is not None:
         raise SetupError("radii= skips rows by their label, and adherence does not go by labels. Leave it out.")
     samples = SampleFormat(inputs, target, None, needs_target=False)
-    source = Source(rules, dataset, "certified", samples, None if records is None else as_rows(records))
+    source = Source(rules, dataset, "certified", samples, records)
     if source.index is None:
         raise SetupError("Certifying needs a map-style data set. Read the stream into a list first.")
     rows, numbers = source.index.pairs()
+    if records is not None:  # a record matches even where the data set has None for its sample
+        present = np.isin(rows, [row for row in np.unique(rows).tolist() if dataset[row] is not None])
+        rows, numbers = rows[present], numbers[present]
     covered, places = np.unique(rows, return_inverse=True)
     predict, radius = np.zeros(0, dtype=np.int64), np.zeros(0)
     if len(covered):
-        certificates: Any = certify(
-            _ClassScores(model, rules.compiled.space), _Covered(source, covered), sigma, **certify_kwargs
-        )
+        data = _Covered(source, covered)
+        reader = _settled_reader(model, data, rules, pooling, checked_sigma(sigma))
+        certificates: Any = certify(_ClassScores(model, reader, pooling), data, sigma, **certify_kwargs)
         found = certificates.to_frame().sort_values("idx")
         predict, radius = found["predict"].to_numpy()[places], found["radius"].to_numpy()[places]
     classes = np.eye(len(rules.compiled.space.atoms), dtype=bool)

@@ -1,6 +1,6 @@
 """What rules make of a data set, before any model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +12,8 @@ from lightning_dfdl.rules.adherence import Tally
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.rules.space import Floats, Ints
-from lightning_dfdl.rules.targets import as_predictions, read_targets
+from lightning_dfdl.rules.space import Ints
+from lightning_dfdl.rules.targets import Targets, as_predictions, read_targets
 
 
 def aligned(what: str, values: Any, rows: int) -> Any:
@@ -36,10 +36,38 @@ def index_of(
     )
 
 
-def label_counts(rules: RuleSet, tally: Tally, targets: Floats, rows: Ints, numbers: Ints) -> Ints:
+def label_counts(rules: RuleSet, tally: Tally, targets: Targets, rows: Ints, numbers: Ints) -> Ints:
     """Judge the labels as a model's predictions are judged. Rows without a label do not count."""
     labels = as_predictions(rules.compiled.space, targets)
     return tally.count(labels, rows[labels.valid[rows]], numbers[labels.valid[rows]])
+
+
+class Clashes:
+    """Which rules contradict each other. Rules that say the same are one kind, and each two kinds are tried once."""
+
+    def __init__(self, rules: RuleSet) -> None:
+        firsts: dict[Any, int] = {}
+        self._agree = rules.compiled.agree
+        self._kinds = [firsts.setdefault(terms, number) for number, terms in enumerate(rules.compiled.terms)]
+        self._agreeing: defaultdict[int, int] = defaultdict(int)  # for each kind, a bit for each other kind
+        self._clashing: defaultdict[int, int] = defaultdict(int)
+
+    def among(self, matched: Sequence[int]) -> list[int]:
+        """Return those of the rules that no prediction could obey together with one of the others."""
+        kinds = sorted({self._kinds[number] for number in matched})
+        if len(kinds) < 2:
+            return []
+        present = sum(1 << kind for kind in kinds)
+        untried = [kind for kind in kinds if not self._clashing[kind] & present and present & ~self._agreeing[kind]]
+        all_agree = bool(untried) and self._agree(kinds)
+        for kind in untried:
+            self._agreeing[kind] |= present if all_agree else 1 << kind
+            while (left := present & ~self._agreeing[kind]) and not self._clashing[kind] & present:
+                other = left.bit_length() - 1
+                known = self._agreeing if self._agree([kind, other]) else self._clashing
+                known[kind] |= 1 << other
+                known[other] |= 1 << kind
+        return [number for number in matched if self._clashing[self._kinds[number]] & present]
 
 
 def coverage(
@@ -49,20 +77,26 @@ def coverage(
 
     ``coverage`` is the share that it matches; ``overlaps``, that another rule matches too; ``conflicts``, where no
     prediction could obey both. ``label_agreement`` is the adherence that the labels themselves would score.
+
+    Args:
+        rules: The rules.
+        records: What the rules read: a list, a DataFrame or a Hugging Face data set.
+        targets: (rows,) the true labels, if there are any.
+        row_numbers: The records' rows in their file, for error messages.
+
+    >>> from lightning_dfdl.rules import Contains, Rule
+    >>> rules = RuleSet([Rule("prize", Contains("prize"), "spam")], labels=["ham", "spam"])
+    >>> coverage(rules, ["a prize", "hello"], ["spam", "ham"])
+        rule  support  coverage  overlaps  conflicts  label_agreement
+    0  prize        1       0.5       0.0        0.0              1.0
     """
     records = as_rows(records)
-    index, tally = index_of(rules, records, row_numbers, precedence=False), Tally(rules)
+    index, tally, clashes = index_of(rules, records, row_numbers, precedence=False), Tally(rules), Clashes(rules)
     overlaps, conflicts = np.zeros((2, len(rules)))
-    clashes: dict[tuple[int, int], bool] = {}
     for matched, count in Counter(tuple(index.rules_of(row)) for row in range(len(index))).items():
-        for first in matched if len(matched) > 1 else ():
-            overlaps[first] += count
-            for second in (other for other in matched if other != first):
-                if (first, second) not in clashes:
-                    clashes[first, second] = not rules.compiled.agree([first, second])
-                if clashes[first, second]:
-                    conflicts[first] += count
-                    break
+        if len(matched) > 1:
+            overlaps[list(matched)] += count
+            conflicts[clashes.among(matched)] += count
     shares = {"coverage": index.support, "overlaps": overlaps, "conflicts": conflicts}
     frame = pd.DataFrame({"rule": [rule.name for rule in rules], "support": index.support})
     frame = frame.assign(**{name: counts / len(index) for name, counts in shares.items()})

@@ -2,41 +2,42 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from lightning_dfdl._namespaces import DATA_MODULES
-from lightning_dfdl.auditing._bounds import check_confidence
-from lightning_dfdl.auditing._calling import Caller, evaluating
-from lightning_dfdl.auditing._evidence import Evidence, Made, joined
+from lightning_dfdl.auditing.bounds import check_confidence
+from lightning_dfdl.auditing.calling import Caller, evaluating
 from lightning_dfdl.auditing.certified import certify_adherence, check_certifiable, summarize_adherence
 from lightning_dfdl.auditing.coverage import aligned
+from lightning_dfdl.auditing.evidence import Evidence, rows_at_once
+from lightning_dfdl.auditing.hunting import ROWS_WORTH_A_BAR, Hunt, batches
 from lightning_dfdl.auditing.result import Audit
 from lightning_dfdl.core.containers import shallow
 from lightning_dfdl.core.isolation import own_randomness
+from lightning_dfdl.core.outputs import OutputReader
+from lightning_dfdl.core.pooling import Pooling
 from lightning_dfdl.data.loading import check_loader
+from lightning_dfdl.data.records import Records
 from lightning_dfdl.data.samples import SampleFormat, Selector, check_order
-from lightning_dfdl.data.sources import Source, all_dropped
+from lightning_dfdl.data.sources import Source
+from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules.consequences import Unchanged
-from lightning_dfdl.rules.counterfactuals import RowRandom
-from lightning_dfdl.rules.generators import as_rows
-from lightning_dfdl.rules.predictions import Predictions
+from lightning_dfdl.rules.predictions import Bools, Predictions
 from lightning_dfdl.rules.records import read_field
-from lightning_dfdl.rules.rule import parts
+from lightning_dfdl.rules.rule import swept
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
-from lightning_dfdl.rules.targets import by_name, dense, read_targets
-from lightning_dfdl.training.datamodule import RuleAugmentDataModule
+from lightning_dfdl.rules.targets import by_name, read_targets
+from lightning_dfdl.training.datamodule import augmenter_of
 from lightning_dfdl.training.patching.forwarding import own_hook
 
 _DRAW_FROM_ALL_ROWS = (torch_data.RandomSampler, torch_data.WeightedRandomSampler, torch_data.DistributedSampler)
-_ROWS_WORTH_A_BAR = 2_000
 
 
 def audit(
@@ -49,10 +50,13 @@ def audit(
     target: Selector | None = None,
     records: Any = None,
     encode: Callable[[Any], Any] | None = None,
+    encode_batch: Any = None,
+    pooling: Pooling | None = None,
     seed: int = 0,
     by: Any = None,
     confidence: float = 0.95,
     counterfactuals: int = 1000,
+    hardest: int = 1,
     examples: int = 0,
     sigma: float | None = None,
     certify_kwargs: Mapping[str, Any] | None = None,
@@ -60,55 +64,77 @@ def audit(
     """Measure how well a model's own predictions follow each rule. The model is left as it was.
 
     Args:
-        model: An ``nn.Module``, which runs on its own device, or a function from a batch's inputs to scores or labels.
+        model: An ``nn.Module``, which runs on its own device, or a function. From a batch's inputs it returns
+            (rows, labels) scores, one column for two labels or a regression, or (rows,) labels.
         loader: A DataLoader, or a LightningDataModule that is set up, whose validation loader and hooks are used.
-            A ``RuleAugmentDataModule`` also supplies its ``inputs``, ``target``, ``records`` and ``encode``.
+            A ``RuleAugmentDataModule`` also supplies its ``inputs``, ``target``, ``records`` and encoder.
         rules: The rules.
         forward: ``fn(model, batch)`` that returns the outputs. By default the model is called on the inputs.
         inputs: As for ``RuleAugmentDataModule``.
         target: As for ``RuleAugmentDataModule``. A sample's target may be -1 where it has no label.
-        records: The raw rows that rules read, in the data set's order. For a data module, also ``{"val": rows}``.
+        records: The raw rows that rules read, in the data set's order: a list, a DataFrame or a Hugging Face data
+            set. For a data module, also ``{"val": rows}``.
         encode: Turns a new record into a sample's inputs.
+        encode_batch: The same for many records at once: a fitted scikit-learn transformer, or a function.
+        pooling: For per-token outputs, as in ``DomainFaithfulCallback``.
         seed: Fixes the counterfactuals.
         by: Subgroups: a field of the records, a function of a record, or one value per row.
         confidence: The level of each rule's two-sided bounds.
-        counterfactuals: The most rows from which each rule makes one counterfactual each.
-        examples: How many raw rows that break it to keep for each rule. Reports show those that were kept.
+        counterfactuals: The most rows from which each rule makes counterfactuals.
+        hardest: How many counterfactuals to try for each of those rows, which obeys only if all do. A direction's
+            sweep gains this many points.
+        examples: How many of the worst raw rows, and of the worst pairs of a row and its edit, to keep for each rule.
         sigma: Also certify adherence under this much noise, as ``certify_adherence`` does.
         certify_kwargs: Further arguments of ``certify``, such as ``n``.
+
+    >>> import torch
+    >>> from lightning_dfdl.rules import Always, Increasing, Rule
+    >>> rules = RuleSet([Rule("up", Always(), Increasing("risk", field=0))], labels=["safe", "risk"])
+    >>> loader = DataLoader(torch.tensor([[0.0, 1.0], [1.0, 2.0], [2.0, -1.0], [3.0, 1.5]]), batch_size=2)
+    >>> audit(lambda x: x[:, 0] * x[:, 1], loader, rules).counterfactual_adherence
+    0.75
     """
     check_rules(rules)
     check_confidence(confidence)
     if counterfactuals < 0 or examples < 0 or seed < 0:
         raise SetupError("counterfactuals, examples and seed must be 0 or more. Correct the negative one.")
+    check_count("hardest", hardest, 1)
     owner = loader if isinstance(loader, DATA_MODULES) else None
-    if isinstance(owner, RuleAugmentDataModule):
-        given = {"inputs": inputs, "target": target, "records": records, "encode": encode}
-        inputs, target, records, encode = (owner._dfdl.arguments[n] if v is None else v for n, v in given.items())
-    samples = SampleFormat(inputs, target, encode, needs_target=False)
+    if augmenter := augmenter_of(owner):
+        own, given = augmenter.arguments, {"inputs": inputs, "target": target, "records": records}
+        inputs, target, records = (own[name] if value is None else value for name, value in given.items())
+        if encode is None and encode_batch is None:
+            encode, encode_batch = own["encode"], own["encode_batch"]
+    samples = SampleFormat(inputs, target, encode, encode_batch, needs_target=False)
+    edits = counterfactuals and any(rule.counterfactual or swept(rule) for rule in rules)
+    if records is not None and edits and not samples.encodes:
+        raise SetupError(
+            "With records=, counterfactuals need encode= or encode_batch=. Pass one, or counterfactuals=0."
+        )
     if sigma is not None:
         _check_smoothable(rules, model, owner, forward)
-    with own_randomness(), evaluating(model):
+    reader = OutputReader(rules.compiled.space, pooling, measuring=True)
+    caller = Caller(model, owner, forward, samples, reader)
+    with own_randomness(caller.device), evaluating(model):
         loader = _validation_loader(owner) if owner is not None else loader
         dataset, records, by = _rows_of(loader, _one_split(records, of_module=owner is not None), by)
-        if records is not None and encode is None and counterfactuals and any(rule.counterfactual for rule in rules):
-            raise SetupError("With records=, counterfactuals need encode=. Pass it, or counterfactuals=0.")
         source = Source(rules, dataset, "audited", samples, records)
-        run = _Run(source, loader, Caller(model, owner, forward, samples, rules.compiled.space))
-        evidence = run.on_real_rows()
-        evidence.made = run.on_counterfactuals(evidence, counterfactuals, seed)
-        if callable(by) or isinstance(by, str | int):
-            group_of = by if callable(by) else lambda record: read_field(record, by)
-            by = [group_of(source.record(row)) for row in range(len(dataset))]
-        evidence.groups = by
-        result = evidence.audit(confidence, examples, source.record)
+        assert source.index is not None
+        run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, source.record)
+        present = run.on_real_rows(evidence, by)
+        size = run.size if encode_batch is None else max(run.size, rows_at_once(reader.space))
+        curves = Hunt(source, run.predict, size, evidence, hardest, seed).run(present, counterfactuals)
+        if doubt := reader.doubt(term for terms in rules.compiled.terms for term in terms):
+            warnings.warn(doubt, DFDLWarning, stacklevel=2)
+        result = evidence.audit(confidence, source.index.overruled, reader.doubt)
+        if result.examples is not None and isinstance(dataset, Subset) and dataset is not loader.dataset:
+            result.examples["row"] = result.examples["row"].map(dataset.indices.__getitem__)
+        certified = None
         if sigma is not None:
-            options = {"seed": seed, **(certify_kwargs or {})}
-            rows = certify_adherence(
-                model, dataset, rules, sigma=sigma, inputs=inputs, target=target, records=records, **options
-            )
-            result = dataclasses.replace(result, certified=summarize_adherence(rows, rules, sigma))
-    return result
+            options = {"inputs": inputs, "target": target, "records": records, "pooling": pooling, "seed": seed}
+            rows = certify_adherence(model, dataset, rules, sigma=sigma, **{**options, **(certify_kwargs or {})})
+            certified = summarize_adherence(rows, rules, sigma)
+    return dataclasses.replace(result, certified=certified, curves=curves, hardest=hardest)
 
 
 def _check_smoothable(rules: RuleSet, model: Any, owner: Any, forward: Any) -> None:
@@ -131,109 +157,83 @@ def _validation_loader(datamodule: Any) -> Any:
 
 def _one_split(records: Any, *, of_module: bool) -> Any:
     if not isinstance(records, Mapping):
-        return None if records is None else as_rows(records)
+        return records
     if not ("val" in records if of_module else len(records) == 1):  # a bare loader does not say which split it is
         raise SetupError(f"records= has the splits {list(records)}. Pass only the rows of the loader that is audited.")
-    return as_rows(records["val"] if "val" in records else next(iter(records.values())))
+    return records["val"] if "val" in records else next(iter(records.values()))
 
 
-def _rows_of(loader: Any, records: Any, by: Any) -> tuple[Any, Any, Any]:
-    """Return each of the loader's rows once, however it shuffles, repeats or drops them."""
+def _rows_of(loader: Any, given: Any, by: Any) -> tuple[Any, Records | None, Callable[[int, Any], Any] | None]:
+    """Return each of the loader's rows once, however it shuffles, repeats or drops them, with its record and group."""
     check_loader(loader)
     dataset = list(loader.dataset) if isinstance(loader.dataset, IterableDataset) else loader.dataset
     if len(dataset) == 0:
         raise DataError("The loader has no rows. Give it at least one.")
-    records = None if records is None else aligned("records", records, len(dataset))
+    records = None if given is None else aligned("records", Records.of(given), len(dataset))
     listed = by is not None and not (callable(by) or isinstance(by, str | int))
     by = aligned("values of by=", by, len(dataset)) if listed else by
-    if dataset is not loader.dataset or isinstance(loader.sampler, _DRAW_FROM_ALL_ROWS):
-        return dataset, records, by
-    drawn = loader.sampler if loader.batch_size else (row for batch in loader.batch_sampler for row in batch)
-    rows = sorted(set(map(int, drawn)))
-    return (
-        Subset(dataset, rows),
-        None if records is None else [records[row] for row in rows],
-        [by[row] for row in rows] if listed else by,
-    )
+    rows: Sequence[int] = range(len(dataset))
+    if dataset is loader.dataset and not isinstance(loader.sampler, _DRAW_FROM_ALL_ROWS):
+        drawn = loader.sampler if loader.batch_size else (row for batch in loader.batch_sampler for row in batch)
+        rows = sorted(set(map(int, drawn)))
+    if len(rows) < len(dataset):
+        dataset = Subset(dataset, rows)
+        if records is not None:
+            records = Records(given.iloc[rows] if isinstance(given, pd.DataFrame) else [records[row] for row in rows])
+
+    def group_of(row: int, record: Any) -> Any:
+        return by[rows[row]] if listed else by(record) if callable(by) else read_field(record, by)
+
+    return dataset, records, None if by is None else group_of
 
 
-def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    items = iter(items)
-    while batch := list(islice(items, size)):
-        yield batch
+def _joined(parts: Sequence[Predictions]) -> Predictions:
+    on, scores, valid = (np.concatenate([part[field] for part in parts]) for field in range(3))
+    return Predictions(on, scores, valid, parts[0].kind)
 
 
 class _Run:
+    """Predicts samples in batches as the user's loader would build them."""
+
     def __init__(self, source: Source, loader: DataLoader[Any], caller: Caller) -> None:
         self._source, self._loader, self._caller = source, loader, caller
-        self._size = loader.batch_size or len(next(iter(loader.batch_sampler or [[0]])))
+        self.size = loader.batch_size or len(next(iter(loader.batch_sampler or [[0]])))
 
-    def _predict(self, samples: list[Any]) -> Predictions:
-        batch = self._loader.collate_fn([shallow(sample) for sample in samples])
-        check_order(batch, [self._source.samples.target(sample) for sample in samples])
-        return self._caller(batch, len(samples))
+    def predict(self, samples: list[Any]) -> Predictions:
+        found, form = [], self._source.samples
+        for some in batches(samples, self.size):
+            batch = self._loader.collate_fn([shallow(sample) for sample in some])
+            if self._loader.collate_fn is not default_collate:
+                check_order(batch, [form.target(sample) for sample in some])
+            found.append(self._caller(batch, len(some)))
+        return _joined(found)
 
-    def on_real_rows(self) -> Evidence:
-        source, predictions, targets = self._source, [], []
-        batches = DataLoader(
-            source.dataset,
-            self._size,
-            collate_fn=list,
-            num_workers=self._loader.num_workers,
-            worker_init_fn=self._loader.worker_init_fn,
-        )
-        with progress_bar(enabled=len(source.dataset) >= _ROWS_WORTH_A_BAR) as bar:
-            for samples in bar.track(batches, description="Predicting real rows"):
-                read = [source.samples.target(sample) for sample in samples]
-                predictions.append(self._predict(samples))
-                space = source.rules.compiled.space
-                targets.append(
-                    dense(
-                        space,
-                        read_targets(space, by_name(space, read))
-                        if self._caller.predicts_labels
-                        else source.read_targets(read),
-                    )
-                )
-        if doubt := self._caller.reader.doubt(term for terms in source.rules.compiled.terms for term in terms):
-            warnings.warn(doubt, DFDLWarning, stacklevel=3)
-        assert source.index is not None
-        return Evidence(source.rules, joined(predictions), *source.index.pairs(), np.concatenate(targets))
+    def _predicted(self, group_of: Any) -> Iterator[tuple[Predictions, list[tuple[int, list[int], Any, Any]]]]:
+        """Yield each batch's predictions, and each of its rows with its rules, its label and its group."""
+        source, loader = self._source, self._loader
+        workers = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
+        listed = DataLoader(source.dataset, self.size, collate_fn=list, **workers)
+        with progress_bar(enabled=len(source.dataset) >= ROWS_WORTH_A_BAR) as bar:
+            for number, batch in enumerate(bar.track(listed, description="Predicting real rows")):
+                samples = {row: sample for row, sample in enumerate(batch, number * self.size) if sample is not None}
+                rows = []
+                for row, sample in samples.items():
+                    record, label = source.record(row, sample), source.samples.target(sample)
+                    rows.append((row, source.matches(row, record), label, group_of and group_of(row, record)))
+                if rows:
+                    yield self.predict(list(samples.values())), rows
 
-    def on_counterfactuals(self, evidence: Evidence, limit: int, seed: int) -> Made:
-        source, drawing, random = self._source, self._source.counterfactuals, RowRandom(seed)
-        assert source.index is not None
-        wanted, resampled, dropped = [], [], np.zeros(len(source.rules), dtype=np.int64)
-        for number, rule in enumerate(source.rules if limit else ()):
-            matching = source.index.rows_by_rule[number]
-            if rule.counterfactual is None and Unchanged() not in parts(rule):
-                # Resampling would only repeat the real rows, and make their bounds look tighter than they are.
-                resampled += [(int(row), number) for row in matching]
-            elif drawing.possible[number]:
-                rows = matching if drawing.needs_match[number] else np.arange(len(source.index))
-                chosen = np.random.default_rng([seed, number]).choice(rows, min(limit, len(rows)), replace=False)
-                wanted += [(int(row), number) for row in np.sort(chosen)]
-
-        pairs = list(resampled)
-
-        def made(todo: Iterable[tuple[int, int]]) -> Iterator[Any]:
-            for row, number in todo:
-                sample = source.dataset[row]
-                new = drawing.make(number, source.record(row, sample), random.at(0, row, number), f"audited row {row}")
-                dropped[number] += new is None
-                if new is not None and not new.overruled:
-                    pairs.append((row, number))
-                    yield source.samples.with_counterfactual(sample, new)
-
-        again = np.array([row for row, _ in resampled], dtype=np.int64)
-        predictions = [evidence.real.take(again)]
-        with progress_bar(enabled=len(wanted) >= _ROWS_WORTH_A_BAR) as bar:
-            predictions += map(
-                self._predict, _batches(made(bar.track(wanted, description="Predicting counterfactuals")), self._size)
-            )
-        origins, numbers = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-        if lost := [
-            source.rules[n].name for n in sorted(set(np.flatnonzero(dropped).tolist()) - set(numbers.tolist()))
-        ]:
-            warnings.warn(all_dropped(lost, "it is not measured"), DFDLWarning, stacklevel=3)
-        return Made(joined(predictions), origins, numbers, dropped)
+    def on_real_rows(self, evidence: Evidence, group_of: Any) -> Bools:
+        """Count the real rows, and return which of them the data set has."""
+        space, present = self._source.rules.compiled.space, np.zeros(len(self._source.dataset), dtype=bool)
+        for some in batches(self._predicted(group_of), rows_at_once(space) // self.size):
+            rows, matched, labels, groups = map(list, zip(*(row for _, own in some for row in own), strict=True))
+            if self._caller.predicts_labels:
+                targets = read_targets(space, by_name(space, labels))
+            else:
+                targets = self._source.read_targets(labels)
+            evidence.add_real(rows, matched, _joined([said for said, _ in some]), targets, group_of and groups)
+            present[rows] = True
+        if not present.any():
+            raise DataError("Every sample of the loader is None. Give it at least one row.")
+        return present

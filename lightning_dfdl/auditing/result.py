@@ -3,24 +3,27 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from lightning_dfdl._files import StrPath, check_version, read_text, write_text
+from lightning_dfdl.auditing.verdicts import DEFAULT_BAR, FAILS, UNMEASURED, verdict_of
 from lightning_dfdl.errors import DataError, SetupError
+from lightning_dfdl.reporting.tables import notebook_html, readable
 from lightning_dfdl.rules.adherence import overall
 
 if TYPE_CHECKING:
     from lightning_dfdl.smoothing import Certificates
 
-FORMAT, VERSION = "lightning-dfdl audit", 1
-_FRAMES = ("table", "by_group", "examples", "certified")
+FORMAT, VERSION = "lightning-dfdl audit", 2
+_FRAMES = ("table", "by_group", "examples", "certified", "curves", "calibration")
+_FIGURES = ("metrics", "score_metrics")
 _MEASURES = [f"{prefix}{name}" for prefix in ("", "counterfactual_") for name in ("adherence", "lower", "upper")]
-_NEEDED = ["rule", "then", "source", "support", "counterfactuals", "label_agreement", "observed", *_MEASURES]
-_TEXT_COLUMNS = ("rule", "then", "observed", "source", "group", "record", "predicted")
+_NEEDED = ["rule", "then", "source", "observed", "support", "counterfactuals", "label_agreement", "dropped", *_MEASURES]
+_SINCE_FORMAT_2 = {"level": "should", "target": math.nan, "overruled": 0, "counterfactual_overruled": 0}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,12 +33,23 @@ class Audit:
     Attributes:
         table: One row per rule. ``to_frame`` returns a copy.
         by_group: The same table for each subgroup, if ``by`` was given.
-        examples: Raw rows that break a rule, if any were asked for.
+        examples: The raw rows, and the pairs of a row and its edit, that break each rule most, if any were asked for.
         certified: Certified adherence per rule, if ``sigma`` was given.
-        metrics: The task's own metric, where there are labels.
+        metrics: The task's own metric, where there are labels: accuracy, micro F1 or RMSE.
         rows: How many real rows were seen.
         confidence: The level of each rule's two-sided bounds.
         rules_hash: The rules' ``fingerprint``.
+        curves: For each direction with a field, the mean score along its sweep, and that of the row that falls most.
+        score_metrics: AUC and the calibration error, where there are labels and probabilities.
+        calibration: For each tenth of the predicted probability, how often the label was true.
+        hardest: How many counterfactuals each row was tried with.
+
+    >>> from lightning_dfdl.auditing import audit_predictions
+    >>> from lightning_dfdl.rules import Contains, Rule, RuleSet
+    >>> rules = RuleSet([Rule("prize", Contains("prize"), "spam", level="must")], labels=["ham", "spam"])
+    >>> result = audit_predictions(["spam"] * 99 + ["ham"], ["a prize"] * 100, rules)
+    >>> result.falling_short(0.9)
+    {'prize': 'adherence 0.990 on real rows, under its target of 0.995'}
     """
 
     table: pd.DataFrame
@@ -46,6 +60,10 @@ class Audit:
     rows: int
     confidence: float
     rules_hash: str
+    curves: pd.DataFrame | None = None
+    score_metrics: Mapping[str, float] = field(default_factory=dict)
+    calibration: pd.DataFrame | None = None
+    hardest: int = 1
 
     @property
     def adherence(self) -> float:
@@ -59,42 +77,67 @@ class Audit:
 
     def __repr__(self) -> str:
         figures = ", ".join(
-            f"{name} {'no data' if math.isnan(value) else f'{value:.3f}'}" for name, value in self._figures().items()
+            f"{name} {'no data' if math.isnan(value) else f'{value:.3f}'}" for name, value in self.figures.items()
         )
         return f"Audit({len(self.table)} rules on {self.rows:,} rows: {figures})"
 
-    def _figures(self) -> dict[str, float]:
-        return {**self.metrics, "adherence": self.adherence, "counterfactual adherence": self.counterfactual_adherence}
+    def _repr_html_(self) -> str:
+        shown = readable(self._complete())
+        shown.insert(1, "verdict", self.verdicts()["verdict"].to_numpy())
+        return notebook_html(repr(self), shown)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """``metrics``, ``score_metrics`` and the two overall figures of adherence, by name."""
+        adherence = {"adherence": self.adherence, "counterfactual adherence": self.counterfactual_adherence}
+        return {**self.metrics, **self.score_metrics, **adherence}
 
     def to_frame(self) -> pd.DataFrame:
         """Return one row per rule."""
         return self.table.copy()
 
-    def falling_short(self, min_adherence: float) -> dict[str, str]:
-        """Return, with the reason, each rule that has a lower bound under ``min_adherence``, or no data at all.
+    def _complete(self) -> pd.DataFrame:
+        """Return the table with the columns that format 1 did not have."""
+        table = self.table
+        unpaired = table["then"].str.contains("(?:^| and )unchanged(?: and |$)") & (table["counterfactuals"] == 0)
+        unmeasured = np.where(unpaired, "it compares a row with its counterfactual, and none was predicted", "")
+        added = {**_SINCE_FORMAT_2, "distinct": table["counterfactuals"], "unmeasured": unmeasured}
+        return table.assign(**{name: values for name, values in added.items() if name not in table})
 
-        So does a rule whose every counterfactual was dropped, since nothing then tests the model on new inputs.
+    def verdicts(self, min_adherence: float | None = None) -> pd.DataFrame:
+        """Return ``rule, level, target, verdict, reason`` for each rule.
+
+        A rule's bar is its target, or else 0.9. It "fails" if its adherence is under that on real rows or on
+        counterfactuals, has "too few rows" if only a lower bound is, and otherwise "holds". It is "not measured" if
+        any part of it was not. A hint is "only a hint".
+
+        Args:
+            min_adherence: Replaces the 0.9. Any rule with a lower bound under it then fails, hints too.
         """
-        if not 0 <= min_adherence <= 1:
+        if min_adherence is not None and not 0 <= min_adherence <= 1:
             raise SetupError(f"The minimum adherence is {min_adherence}. Give a share from 0 to 1, such as 0.9.")
-        short = {}
-        columns = ["rule", "lower", "counterfactual_lower", "dropped"]
-        for rule, real, made, dropped in self.table[columns].itertuples(index=False):
-            bounds = {"real rows": real, "counterfactuals": made}
-            low = [f"{bound:.3f} on {where}" for where, bound in bounds.items() if bound < min_adherence]
-            if low or (math.isnan(real) and math.isnan(made)):
-                short[rule] = f"lower bound {' and '.join(low)}" if low else "no data"
-            elif dropped and math.isnan(made):
-                short[rule] = "every counterfactual was dropped"
-        return short
+        table = self._complete()
+        found = [verdict_of(rule, min_adherence) for rule in table.to_dict("records")]
+        return table[["rule", "level", "target"]].assign(verdict=[v for v, _ in found], reason=[r for _, r in found])
+
+    def falling_short(self, min_adherence: float) -> dict[str, str]:
+        """Return, with the reason, each rule that does not pass.
+
+        That is one with a lower bound under ``min_adherence``, with an adherence under its own target, or with a part
+        that was not measured. So is one whose every counterfactual was dropped, or whose outputs' kind is in doubt.
+        """
+        verdicts = self.verdicts(min_adherence)
+        short = verdicts[verdicts["verdict"].isin([FAILS, UNMEASURED])]
+        return dict(zip(short["rule"], short["reason"], strict=True))
 
     def save(self, path: StrPath) -> None:
         """Write the result as JSON, from which ``dfdl report`` can rebuild the report."""
-        stored: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        stored: dict[str, Any] = {own.name: getattr(self, own.name) for own in fields(self)}
         for name in _FRAMES:
             frame = stored[name]
             stored[name] = None if frame is None else frame.astype(object).where(frame.notna(), None).to_dict("list")
-        stored["metrics"] = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
+        for name in _FIGURES:
+            stored[name] = {key: value if math.isfinite(value) else None for key, value in stored[name].items()}
         write_text(path, json.dumps({"format": FORMAT, "version": VERSION, **stored}, indent=1))
 
     @classmethod
@@ -106,16 +149,21 @@ class Audit:
             if stored["format"] != FORMAT:
                 raise ValueError(stored["format"])
             check_version(stored["version"], VERSION, str(path))
-            frames = {name: None if stored[name] is None else _frame(stored[name]) for name in _FRAMES}
-            metrics = {name: math.nan if value is None else float(value) for name, value in stored["metrics"].items()}
+            frames = {name: None if stored.get(name) is None else _frame(stored[name]) for name in _FRAMES}
+            figures: dict[str, Any] = {
+                name: {key: math.nan if value is None else float(value) for key, value in stored.get(name, {}).items()}
+                for name in _FIGURES
+            }
             result = cls(
                 **frames,
-                metrics=metrics,
+                **figures,
                 rows=int(stored["rows"]),
                 confidence=float(stored["confidence"]),
                 rules_hash=str(stored["rules_hash"]),
+                hardest=int(stored.get("hardest", 1)),
             )
             result.table[_NEEDED]  # raises for a missing column
+            result.verdicts()  # and this for one of the wrong type
         except DataError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -132,17 +180,16 @@ class Audit:
         certificates: "Certificates | Mapping[str, Certificates] | None" = None,
         search: Any = None,
         title: str = "Rule audit",
+        min_adherence: float | None = None,
     ) -> None:
         """Write one self-contained page, beside an earlier audit, certificates and a search where they are given.
 
-        ``search`` is what ``search`` returned, or its ``to_frame()``.
+        ``search`` is what ``search`` returned, or its ``to_frame()``. ``min_adherence`` is as for ``verdicts``.
         """
         from lightning_dfdl.reporting.html import Measured, write_report
 
         audits = {"model": self} if before is None else {"before": before, "after": self}
-        measured = {
-            name: Measured(a.table, a._figures(), a.rows, a.confidence, a.rules_hash) for name, a in audits.items()
-        }
+        measured = {name: Measured(a, a._complete(), a.verdicts(min_adherence)) for name, a in audits.items()}
         tables = {"by_group": self.by_group, "examples": self.examples, "certified": self.certified}
         tables = {name: table for name, table in tables.items() if table is not None and len(table)}
         figures = {}
@@ -153,15 +200,13 @@ class Audit:
             tables["certificates"], figures["certificates"] = summarize(runs), plot_certificates(runs)
         if search is not None:
             tables["search"] = search if isinstance(search, pd.DataFrame) else search.to_frame()
-        write_report(
-            path, title, measured, {name: table for name, table in tables.items() if table is not None}, figures
-        )
+        write_report(path, title, measured, tables, figures, min_adherence, DEFAULT_BAR)
 
 
 def _frame(columns: Mapping[str, list[Any]]) -> pd.DataFrame:
-    def numbers(values: list[Any]) -> Any:
+    def column(name: str, values: list[Any]) -> Any:
+        if name not in _NEEDED[4:] and any(isinstance(value, str) for value in values):
+            return values
         return np.array(values, dtype=np.int64 if values and all(isinstance(v, int) for v in values) else np.float64)
 
-    return pd.DataFrame(
-        {name: values if name in _TEXT_COLUMNS else numbers(values) for name, values in columns.items()}
-    )
+    return pd.DataFrame({name: column(name, values) for name, values in columns.items()})

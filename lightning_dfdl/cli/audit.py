@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _BATCH_SIZE = 64
 
 
+@options.warnings_as_notes()
 def audit(
     file: options.RuleFile,
     data: options.Data = None,
@@ -36,7 +37,11 @@ def audit(
     concept: options.Concepts = None,
     multilabel: options.Multilabel = False,
     threshold: Annotated[float, typer.Option(help="The probability over which a label counts as on.")] = 0.5,
-    probabilities: Annotated[bool, typer.Option("--probabilities", help="The model returns probabilities.")] = False,
+    regression: options.Regression = False,
+    outputs: Annotated[
+        str | None, typer.Option(help="What the model returns, 'logits' or 'probabilities', if it does not show.")
+    ] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Short for --outputs probabilities.")] = False,
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
@@ -45,11 +50,18 @@ def audit(
     confidence: Annotated[float, typer.Option(help="The level of each rule's two-sided bounds.")] = 0.95,
     min_adherence: Annotated[
         float | None,
-        typer.Option(help="Exit 1 if a rule's lower bound is under this, or it has no data.", min=0, max=1),
+        typer.Option(
+            help="Exit 1 if a rule's lower bound is under this, it misses its target, or it is not measured.",
+            min=0,
+            max=1,
+        ),
     ] = None,
     sigma: Annotated[float | None, typer.Option(help="With --loader, also certify adherence under this noise.")] = None,
     n: Annotated[int, typer.Option(help="Noisy copies per row for --sigma.")] = 10_000,
-    examples: Annotated[int, typer.Option(help="Raw rows that break it to keep for each rule.", min=0)] = 0,
+    hardest: Annotated[
+        int, typer.Option(help="With --model, the counterfactuals to try for each row. All have to obey.", min=1)
+    ] = 1,
+    examples: Annotated[int, typer.Option(help="The worst raw rows, and pairs, to keep for each rule.", min=0)] = 0,
     seed: options.Seed = 0,
     save: Annotated[Path | None, typer.Option(help="Write the result as JSON, for `dfdl report`.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report.")] = None,
@@ -70,19 +82,25 @@ def audit(
         )
     if model and not labels:
         raise SetupError("--model needs --labels, the names of its outputs in order, such as --labels ham,spam.")
+    if hardest > 1 and not model:
+        raise SetupError("--hardest makes counterfactuals, which a table of predictions cannot answer. Give --model.")
+    if probabilities and outputs not in (None, "probabilities"):
+        raise SetupError(f"--probabilities contradicts --outputs {outputs}. Give one of them.")
     options.refuse_overwriting([file, data], [save, html])
     predictions = () if model else prediction or ["prediction"]
     columns = {"text": text, "label": label, "lists": lists or (), "by": by, "predictions": predictions}
     space = {
         "multilabel": multilabel,
         "threshold": threshold,
-        "outputs": "probabilities" if probabilities else "logits",
+        "outputs": "probabilities" if probabilities else outputs,
+        "regression": regression or None,
     }
     rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
     shared: dict[str, Any] = {"confidence": confidence, "examples": examples}
+    shared |= {"seed": seed, "hardest": hardest} if model else {}
     if table is None:
         given = load_factory(str(loader))
-        arguments = {"by": by, "sigma": sigma, "certify_kwargs": {"n": n}, "seed": seed, **shared}
+        arguments = {"by": by, "sigma": sigma, "certify_kwargs": {"n": n}, **shared}
         arguments |= given if isinstance(given, dict) else {"loader": given}
         if "loader" not in arguments:
             raise SetupError(f"{loader} returned a dict without 'loader'. Put the DataLoader under that key.")
@@ -104,48 +122,36 @@ def audit(
             rules,
             forward=lambda call, records: call(records),
             by=found["groups"],
-            seed=seed,
             **shared,
         )
     _print(result)
+    if result.table["unmeasured"].str.contains("outputs=").any():
+        options.note("On the command line, that is --outputs probabilities or --outputs logits.")
     if save:
         result.save(save)
     if html:
-        result.to_html(html)
-    if min_adherence is not None and (short := result.falling_short(min_adherence)):
+        result.to_html(html, min_adherence=min_adherence)
+    if min_adherence is None:
+        for rule, _, _, verdict, reason in result.verdicts().itertuples(index=False):
+            if reason:
+                print(printable(f"{rule}: {verdict} ({reason})"))
+    elif short := result.falling_short(min_adherence):
+        against = f", against a minimum of {min_adherence:g}"
         for name, reason in short.items():
-            print(printable(f"FAIL {name}: {reason}, against a minimum of {min_adherence:g}"))
+            print(printable(f"FAIL {name}: {reason}{against if reason.startswith('lower bound') else ''}"))
         raise typer.Exit(1)
 
 
-def _readable(frame: Any) -> Any:
-    """Return the table with each figure and its bounds in one cell, and without columns that have no data."""
-
-    def bounded(prefix: str) -> list[str]:
-        figures = frame[[f"{prefix}adherence", f"{prefix}lower", f"{prefix}upper"]].itertuples(index=False)
-        return [f"{value:.3f} [{low:.3f}, {high:.3f}]" if value == value else "no data" for value, low, high in figures]
-
-    shown = frame[[name for name in ("group", "rule", "then", "observed", "support") if name in frame]].copy()
-    if frame["label_agreement"].notna().any():
-        shown["labels agree"] = frame["label_agreement"]
-    shown["adherence"] = bounded("")
-    if frame["counterfactuals"].any():
-        shown["on counterfactuals"] = bounded("counterfactual_")
-    if "labels_per_row" in frame:
-        shown["labels per row"] = frame["labels_per_row"]
-    if "group" not in frame and any(frame["source"]):
-        shown["source"] = frame["source"]
-    return shown
-
-
 def _print(result: "Audit") -> None:
+    from lightning_dfdl.reporting.tables import readable
+
     print_table(
-        _readable(result.table), f"{result.rows:,} rows; bounds at {100 * result.confidence:g}%", missing="no data"
+        readable(result.table), f"{result.rows:,} rows; bounds at {100 * result.confidence:g}%", missing="no data"
     )
     if result.by_group is not None:
-        print_table(_readable(result.by_group), "By subgroup", missing="no data")
+        print_table(readable(result.by_group), "By subgroup", missing="no data")
     if result.certified is not None:
         print_table(result.certified, "Certified adherence of the smoothed model, by radius", missing="no data")
     if result.examples is not None:
-        print_table(result.examples, "Rows that break a rule")
-    print("; ".join(f"{name}: {cell(value, 'no data')}" for name, value in result._figures().items()))
+        print_table(result.examples, "The worst counterexamples", missing="")
+    print("; ".join(f"{name}: {cell(value, 'no data')}" for name, value in result.figures.items()))

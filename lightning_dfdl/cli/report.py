@@ -15,6 +15,9 @@ def report(
     certificates: Annotated[list[Path] | None, typer.Option(help="A certificate file. Repeatable.")] = None,
     study: Annotated[Path | None, typer.Option(help="The SQLite file of a search.")] = None,
     title: Annotated[str, typer.Option(help="The page's heading.")] = "Rule audit",
+    min_adherence: Annotated[
+        float | None, typer.Option(help="Give the verdict by this gate, as `dfdl audit` does.", min=0, max=1)
+    ] = None,
     out: Annotated[Path, typer.Option(help="Where to write.")] = Path("report.html"),
 ) -> None:
     """Build the HTML report from saved results."""
@@ -31,5 +34,5 @@ def report(
         from lightning_dfdl.tuning import read_trials
 
         trials = read_trials(study)
-    subject.to_html(out, before=earlier, certificates=runs, search=trials, title=title)
+    subject.to_html(out, before=earlier, certificates=runs, search=trials, title=title, min_adherence=min_adherence)
     print(printable(f"Wrote {out}"))

@@ -16,15 +16,15 @@ from lightning_dfdl._files import StrPath, write_text
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.reporting.terminal import cell, printable
 
+_MOST_CURVES = 24
+
 
 class Measured(NamedTuple):
-    """One model's audit: a row per rule, and the overall figures."""
+    """One model's ``Audit``, with its table in the newest format and its verdicts."""
 
+    audit: Any
     table: pd.DataFrame
-    figures: Mapping[str, float]
-    rows: int
-    confidence: float
-    rules_hash: str
+    verdicts: pd.DataFrame
 
 
 def _percent(value: Any) -> str:
@@ -43,23 +43,40 @@ def _image(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+def _together(frames: Mapping[str, pd.DataFrame | None]) -> pd.DataFrame:
+    """Return the models' tables as one, with a column ``model``."""
+    given = {name: frame for name, frame in frames.items() if frame is not None}
+    return pd.concat(given, names=["model"]).reset_index(0) if given else pd.DataFrame()
+
+
 def write_report(
     path: StrPath,
     title: str,
-    audits: Mapping[str, Measured],
+    measured: Mapping[str, Measured],
     tables: Mapping[str, pd.DataFrame],
     figures: Mapping[str, Figure],
+    minimum: float | None,
+    default_bar: float,
 ) -> None:
     """Write the page. The last audit is the subject, and any earlier one stands beside it."""
-    rules = {name: {row["rule"]: row for row in audit.table.to_dict("records")} for name, audit in audits.items()}
+    audits, last = {name: own.audit for name, own in measured.items()}, list(measured)[-1]
+    judged = {name: own.table.assign(**own.verdicts[["verdict", "reason"]]) for name, own in measured.items()}
+    rules = {name: {row["rule"]: row for row in table.to_dict("records")} for name, table in judged.items()}
     described = {name: row for rows in rules.values() for name, row in rows.items()}
-    together = pd.concat({name: audit.table for name, audit in audits.items()}, names=["model"]).reset_index(0)
-    figures = dict(figures)
+    together, figures = _together(judged), dict(figures)
     for prefix, where in (("", "real rows"), ("counterfactual_", "counterfactuals")):
         columns = {f"{prefix}adherence": "value", f"{prefix}lower": "low", f"{prefix}upper": "high"}
         points = together[["model", "rule", *columns]].rename(columns=columns).dropna()
         if len(points):
             figures[where] = plots.intervals(points, "rule", "model", f"adherence on {where}")
+    if len(calibration := _together({name: audit.calibration for name, audit in audits.items()})):
+        figures["calibration"] = plots.calibration(calibration, list(audits))
+    curves = _together({name: audit.curves for name, audit in audits.items()})
+    swept = [name for name in described if len(curves) and name in set(curves["rule"])]
+    lowest = judged[last].set_index("rule")["counterfactual_adherence"].reindex(swept).nsmallest(_MOST_CURVES).index
+    directions = {
+        name: curves[curves["rule"] == name] for name in swept if len(swept) <= _MOST_CURVES or name in lowest
+    }
     if "search" in tables:
         figures["search"] = plots.trade_off(tables["search"])
     environment = jinja2.Environment(
@@ -69,7 +86,11 @@ def write_report(
     page = environment.get_template("report.html").render(
         title=title,
         audits=audits,
-        last=list(audits)[-1],
+        last=last,
+        minimum=minimum,
+        default_bar=default_bar,
+        swept=len(swept),
+        directions={name: _image(plots.direction(lines, list(audits))) for name, lines in directions.items()},
         rules=rules,
         described=described,
         figure_names=list(dict.fromkeys(name for audit in audits.values() for name in audit.figures)),

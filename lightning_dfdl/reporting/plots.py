@@ -10,9 +10,9 @@ from lightning_dfdl.reporting.terminal import printable
 _MOST_INTERVALS = 30
 
 
-def new_axes(xlabel: str, ylabel: str, *, height: float = 4.0) -> tuple[Figure, Axes]:
+def new_axes(xlabel: str, ylabel: str, *, height: float = 4.0, width: float = 7.0) -> tuple[Figure, Axes]:
     """Return a figure with one labelled pair of axes, in the package's style."""
-    figure = Figure(figsize=(7.0, height), layout="constrained")
+    figure = Figure(figsize=(width, height), layout="constrained")
     axes = figure.subplots()
     axes.set_xlabel(literal(xlabel))
     axes.set_ylabel(literal(ylabel))
@@ -63,6 +63,32 @@ def intervals(frame: pd.DataFrame, item: str, by: str, xlabel: str) -> Figure:
     axes.set(xlim=(-0.02, 1.02), ylim=(len(items) - 0.5, -0.5))
     if len(series) > 1:
         figure.legend(frameon=False, loc="outside upper right", ncols=len(series))
+    return figure
+
+
+def direction(lines: pd.DataFrame, models: list[str]) -> Figure:
+    """Draw one direction rule's ``score`` against its field's ``value``, for each ``model`` and ``line``."""
+    first = lines.iloc[0]
+    figure, axes = new_axes(first["field"][:40], first["score_of"][:30], height=3.3, width=4.4)
+    for (model, line), rows in lines.groupby(["model", "line"], sort=False):
+        style = {"linewidth": 2.2} if line == "mean" else {"linewidth": 1.1, "linestyle": "--"}
+        label = f"{model}: {line}" if len(models) > 1 else line
+        axes.plot(rows["value"], rows["score"], color=f"C{models[::-1].index(model)}", label=literal(label), **style)
+    axes.locator_params(nbins=5)
+    figure.legend(frameon=False, loc="outside upper center", ncols=2, fontsize="small")
+    return figure
+
+
+def calibration(bins: pd.DataFrame, models: list[str]) -> Figure:
+    """Draw how often a label was true against the probability that each ``model`` gave it."""
+    figure, axes = new_axes("predicted probability", "share that is true", height=3.3, width=4.4)
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
+    for model, rows in bins.groupby("model", sort=False):
+        colour, sizes = f"C{models[::-1].index(model)}", 8 + 90 * (rows["count"] / rows["count"].max()) ** 0.5
+        axes.plot(rows["predicted"], rows["observed"], color=colour, label=literal(model))
+        axes.scatter(rows["predicted"], rows["observed"], sizes, color=colour)
+    if len(models) > 1:
+        axes.legend(frameon=False)
     return figure
 
 

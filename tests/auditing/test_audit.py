@@ -66,6 +66,7 @@ def test_every_figure_against_a_count_by_hand():
         "label_agreement": [2 / 4, 1, nan, nan],
         "adherence": [3 / 4, 3 / 4, nan, nan],
         "counterfactuals": [6, 4, 4, 0],
+        "distinct": [4, 4, 2, 0],
         "counterfactual_adherence": [5 / 6, 3 / 4, 3 / 4, nan],
     }
     for name, values in expected.items():
@@ -75,7 +76,7 @@ def test_every_figure_against_a_count_by_hand():
     assert (result.adherence, result.counterfactual_adherence) == pytest.approx((3 / 4, (5 / 6 + 1.5) / 3))
     assert result.metrics == pytest.approx({"accuracy": 5 / 6})
     assert set(result.falling_short(0.25)) == {"exact", "soft", "fair", "idle"}
-    assert result.falling_short(0.1) == {"idle": "no data"}
+    assert result.falling_short(0.03) == {"idle": "no data"}
 
 
 def test_the_audit_agrees_with_what_validation_logs():
@@ -183,7 +184,7 @@ def test_a_saved_audit_reads_back_and_a_newer_one_is_refused():
     for name in ("table", "by_group", "examples"):
         pd.testing.assert_frame_equal(getattr(read, name), getattr(result, name), check_dtype=False)
     assert repr(read) == repr(result)
-    Path("new.json").write_text(json.dumps(json.loads(Path("audit.json").read_text()) | {"version": 2}))
+    Path("new.json").write_text(json.dumps(json.loads(Path("audit.json").read_text()) | {"version": 3}))
     Path("other.json").write_text("[]")
     for path, message in (("new.json", "Upgrade"), ("other.json", "not a saved audit")):
         with pytest.raises(DFDLError, match=message):

@@ -10,13 +10,13 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import nn
 
-from lightning_dfdl.auditing._evidence import of_labels
+from lightning_dfdl.auditing.predictions import of_labels
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.outputs import OutputReader, scores_in
 from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.predictions import Predictions
-from lightning_dfdl.rules.space import OutputSpace
+from lightning_dfdl.smoothing.modules import device_of
 from lightning_dfdl.training.patching.forwarding import TRANSFER_HOOKS, own_hook
 
 _REMEDY = "Pass forward=lambda model, batch: ..., which returns the model's outputs."
@@ -50,15 +50,13 @@ class Caller:
         owner: Any,
         forward: Callable[[Any, Any], Any] | None,
         samples: SampleFormat,
-        space: OutputSpace,
+        reader: OutputReader,
     ) -> None:
         if forward is None and not callable(model):
             raise SetupError(f"The model is a {type(model).__name__}, which cannot be called. {_REMEDY}")
-        self._model, self._forward, self._samples, self._space = model, forward or self._on_inputs, samples, space
+        self._model, self._forward, self._samples, self.reader = model, forward or self._on_inputs, samples, reader
         self._hooks = [own_hook(owner, name) or own_hook(model, name) for name in TRANSFER_HOOKS]
-        first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-        self._device = torch.device("cpu") if first is None else first.device
-        self.reader = OutputReader(space, measuring=True)
+        self.device = (device_of(model) if isinstance(model, nn.Module) else None) or torch.device("cpu")
         self._hook_owners = {getattr(hook, "__self__", None) for hook in self._hooks if hook} - {None}
         self.predicts_labels = False
 
@@ -79,30 +77,30 @@ class Caller:
                     patched(owner, "_trainer" if isinstance(owner, nn.Module) else "trainer", _VALIDATING)
                 )
             batch = before(batch, 0) if before else batch
-            batch = transfer(batch, self._device, 0) if transfer else move_data_to_device(batch, self._device)
+            batch = transfer(batch, self.device, 0) if transfer else move_data_to_device(batch, self.device)
             return after(batch, 0) if after else batch
 
     def __call__(self, batch: Any, rows: int) -> Predictions:
-        batch, labels = self._transferred(batch), []
+        batch = self._transferred(batch)
 
         def run() -> Any:
             returned = scores_in(self._forward(self._model, batch))
             if _are_labels(returned):
-                labels.extend(returned.tolist() if hasattr(returned, "tolist") else returned)
-                raise _Labels
+                raise _NoScores(returned)
             return returned
 
         try:
             return self.reader.call(run, rows, batch).predictions()
-        except _Labels:  # it predicts labels, as scikit-learn's models do
-            if len(labels) != rows:
-                raise SetupError(f"The model returns {len(labels)} predictions for {rows} rows. {_REMEDY}") from None
-            self.predicts_labels = True
-            return of_labels(labels, self.reader.space)
+        except _NoScores as found:
+            (labels,) = found.args
+        if len(labels) != rows:
+            raise SetupError(f"The model returns {len(labels)} predictions for {rows} rows. {_REMEDY}")
+        self.predicts_labels = True
+        return of_labels(labels.tolist() if hasattr(labels, "tolist") else labels, self.reader.space)
 
 
-class _Labels(Exception):
-    pass
+class _NoScores(Exception):
+    """The model predicts labels, as scikit-learn's do."""
 
 
 def _are_labels(returned: Any) -> bool:

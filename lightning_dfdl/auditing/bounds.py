@@ -16,17 +16,19 @@ def check_confidence(confidence: float) -> None:
         raise SetupError(f"confidence is {confidence}. Give a level between 0 and 1, such as 0.95.")
 
 
-def _clopper_pearson(hits: int, rows: int, miss: float) -> tuple[float, float]:
+def _clopper_pearson(hits: float, rows: int, miss: float) -> tuple[float, float]:
     low = special.betaincinv(hits, rows - hits + 1, miss / 2) if hits else 0.0
     high = special.betaincinv(hits + 1, rows - hits, 1 - miss / 2) if hits < rows else 1.0
     return float(low), float(high)
 
 
-def interval(tally: Tally, counts: Ints, number: int, confidence: float) -> tuple[float, float]:
+def interval(tally: Tally, counts: Ints, number: int, confidence: float, distinct: int) -> tuple[float, float]:
     """Return a two-sided interval that holds a rule's true adherence with at least this confidence.
 
     A soft rule's adherence, 1 - TV, is the sum over its concepts of min(stated, frequency). That rises with each
     frequency, so Clopper-Pearson bounds on them, with Bonferroni's correction, bound it.
+
+    A repeated input is no new evidence, so the observed shares count as seen on only ``distinct`` rows.
     """
     own = tally.of_rule(counts, number)
     rows = int(own[ROWS])
@@ -35,9 +37,9 @@ def interval(tally: Tally, counts: Ints, number: int, confidence: float) -> tupl
     soft = [(stated[stated > 0], seen[stated > 0]) for stated, seen in tally.distributions(counts, number)]
     hard = len(tally.terms[number]) > len(tally.soft[number])
     miss = (1 - confidence) / (hard + sum(len(stated) for stated, _ in soft))
-    pieces = [_clopper_pearson(int(own[OBEYED]), rows, miss)] if hard else []
+    pieces = [_clopper_pearson(own[OBEYED] * distinct / rows, distinct, miss)] if hard else []
     for stated, seen in soft:
-        frequencies = np.array([_clopper_pearson(int(hits), rows, miss) for hits in seen])
+        frequencies = np.array([_clopper_pearson(hits * distinct / rows, distinct, miss) for hits in seen])
         pieces.append(np.minimum(stated[:, None], frequencies).sum(axis=0))
     low, high = np.min(pieces, axis=0)
     return float(low), float(high)
