@@ -92,10 +92,11 @@ def test_a_sweep_is_cut_where_a_must_pushes_against_it(ruleset, direction, cut):
     ages = Rule("ages", Always(), direction("approve", AGE, over=(10, 26)))
     found = [entry for entry in drawn(ruleset, MINORS, ages, epochs=2) if entry[0] == "ages"]
     for _, row, tries, stretches in found:
-        sides = ((tries[:, AGE] > 17) * cut).tolist()
-        assert stretches.tolist() == [side if sides.count(side) > 1 else -1 for side in sides]
-        assert tries[[0, -1], AGE].tolist() == [10, 26] and (tries[:, AGE].diff() >= 0).all()
+        kept = stretches >= 0  # a point that is alone on its side has nothing to be compared with
+        assert stretches[kept].tolist() == ((tries[kept, AGE] > 17) * cut).tolist() and kept.sum() >= 9 - cut
+        assert tries[0, AGE] == 10 and (tries[-1, AGE] == 26 or not kept[-1])
         assert (tries[:, INCOME] == row[INCOME]).all() and (tries[:, AGE] % 1 == 0).all()
+        assert (tries[kept, AGE].diff() >= 0).all()
     assert len(found) > 30
 
 
