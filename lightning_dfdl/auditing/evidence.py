@@ -13,8 +13,10 @@ from scipy import sparse
 from lightning_dfdl.auditing.bounds import interval
 from lightning_dfdl.auditing.coverage import label_counts
 from lightning_dfdl.auditing.examples import WorstCases
+from lightning_dfdl.auditing.guarding import GuardEffect
 from lightning_dfdl.auditing.result import Audit
 from lightning_dfdl.auditing.task import TaskFigures
+from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.adherence import LABELS_ON, ROWS, Tally, measurable
 from lightning_dfdl.rules.consequences import describe_all
 from lightning_dfdl.rules.predictions import Ints, Predictions
@@ -59,14 +61,14 @@ class _Counts:
 
 
 class Evidence:
-    """All that an audit has seen. ``record`` returns a row's record, for the examples.
+    """All that an audit has seen. ``record`` returns a row's record, for the examples and the guard.
 
     Attributes:
         stands_in: The rules that only resample. Drawing their real rows again would be no new evidence.
         overruled: For each rule, the rows on whose counterfactuals a higher level stood against it.
     """
 
-    def __init__(self, rules: RuleSet, rows: int, examples: int, record: Callable[[int], Any]) -> None:
+    def __init__(self, rules: RuleSet, rows: int, examples: int, record: Callable[[int], Any], guard: bool) -> None:
         self._rules, self._space, self._tally, self._record = rules, rules.compiled.space, Tally(rules), record
         self._groups: defaultdict[str | None, _Counts] = defaultdict(
             lambda: _Counts(self._tally, len(self._space.atoms))
@@ -74,6 +76,9 @@ class Evidence:
         self._group_of: dict[int, str] = {}
         self._rows, self._scored = 0, True
         self._task, self.worst = TaskFigures(self._space, rows), WorstCases(rules, examples)
+        if not isinstance(guard, bool):
+            raise SetupError(f"guard is {guard!r}. Pass guard=True, which makes one from these rules.")
+        self._guard = GuardEffect(rules, rows) if guard else None
         self.stands_in: set[int] = set()
         self.overruled = np.zeros(len(rules), dtype=np.int64)
 
@@ -91,6 +96,8 @@ class Evidence:
         self._rows += len(rows)
         self._scored &= said.scored
         self._task.add(said, targets)
+        if self._guard:
+            self._guard.add(said, targets, list(map(self._record, rows)))
         if groups is not None:
             self._group_of.update(zip(rows, (str(plain(group)) for group in groups), strict=True))
         places = np.repeat(np.arange(len(rows)), list(map(len, matched)))
@@ -140,6 +147,10 @@ class Evidence:
             doubt(terms) or self._unmeasured(terms, made)
             for terms, made in zip(self._tally.terms, table["counterfactuals"], strict=True)
         ]
+        if self._guard:
+            if unknown := doubt(tuple(chain.from_iterable(self._tally.terms))):
+                raise SetupError(f"The guard's effect cannot be measured. {unknown}")
+            table["guard_changed"] = self._guard.by_rule()
         groups = {name: self._table(self._groups[name], confidence) for name in sorted(set(self._group_of.values()))}
         score_metrics, calibration = ({}, None) if doubt(()) else self._task.of_scores()
         return Audit(
@@ -153,6 +164,7 @@ class Evidence:
             rules_hash=self._rules.fingerprint,
             score_metrics=score_metrics,
             calibration=calibration,
+            guarded=self._guard.figures() if self._guard else {},
         )
 
     def _unmeasured(self, terms: tuple[Term, ...], counterfactuals: int) -> str:

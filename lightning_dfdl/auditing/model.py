@@ -58,6 +58,7 @@ def audit(
     counterfactuals: int = 1000,
     hardest: int = 1,
     examples: int = 0,
+    guard: bool = False,
     sigma: float | None = None,
     certify_kwargs: Mapping[str, Any] | None = None,
 ) -> Audit:
@@ -84,6 +85,7 @@ def audit(
         hardest: How many counterfactuals to try for each of those rows, which obeys only if all do. A direction's
             sweep gains this many points.
         examples: How many of the worst raw rows, and of the worst pairs of a row and its edit, to keep for each rule.
+        guard: Also measure how often ``Guard(rules)`` would step in on the real rows, and the task's figures then.
         sigma: Also certify adherence under this much noise, as ``certify_adherence`` does.
         certify_kwargs: Further arguments of ``certify``, such as ``n``.
 
@@ -120,7 +122,7 @@ def audit(
         dataset, records, by = _rows_of(loader, _one_split(records, of_module=owner is not None), by)
         source = Source(rules, dataset, "audited", samples, records)
         assert source.index is not None
-        run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, source.record)
+        run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, source.record, guard)
         present = run.on_real_rows(evidence, by)
         size = run.size if encode_batch is None else max(run.size, rows_at_once(reader.space))
         curves = Hunt(source, run.predict, size, evidence, hardest, seed).run(present, counterfactuals)

@@ -65,6 +65,7 @@ def audit_predictions(
     groups: Any = None,
     confidence: float = 0.95,
     examples: int = 0,
+    guard: bool = False,
     row_numbers: Sequence[int] | None = None,
 ) -> Audit:
     """Measure adherence on real rows from a list of predictions. Counterfactuals need a model, so they have no data.
@@ -78,6 +79,7 @@ def audit_predictions(
         groups: Each record's subgroup.
         confidence: The level of each rule's two-sided bounds.
         examples: How many of the raw rows that break it most to keep for each rule.
+        guard: As for ``audit``.
         row_numbers: The records' rows in their file, for error messages.
 
     >>> from lightning_dfdl.rules import Contains, Rule
@@ -95,7 +97,7 @@ def audit_predictions(
         for what, values in (("predictions", predictions), ("targets", targets), ("groups", groups))
     )
     parts = [slice(start, start + step) for start in range(0, count, step)]
-    evidence, read = Evidence(rules, count, examples, records.__getitem__), _reader(predictions, parts, space)
+    evidence, read = Evidence(rules, count, examples, records.__getitem__, guard), _reader(predictions, parts, space)
     for part in parts:
         rows = list(range(count)[part])
         evidence.add_real(

@@ -12,7 +12,7 @@ import pandas as pd
 from lightning_dfdl._files import StrPath, check_version, read_text, write_text
 from lightning_dfdl.auditing.verdicts import DEFAULT_BAR, FAILS, UNMEASURED, verdict_of
 from lightning_dfdl.errors import DataError, SetupError
-from lightning_dfdl.reporting.tables import notebook_html, readable
+from lightning_dfdl.reporting.tables import guard_summary, notebook_html, readable
 from lightning_dfdl.rules.adherence import overall
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "lightning-dfdl audit", 2
 _FRAMES = ("table", "by_group", "examples", "certified", "curves", "calibration")
-_FIGURES = ("metrics", "score_metrics")
+_FIGURES = ("metrics", "score_metrics", "guarded")
 _MEASURES = [f"{prefix}{name}" for prefix in ("", "counterfactual_") for name in ("adherence", "lower", "upper")]
 _NEEDED = ["rule", "then", "source", "observed", "support", "counterfactuals", "label_agreement", "dropped", *_MEASURES]
 _SINCE_FORMAT_2 = {"level": "should", "target": math.nan, "overruled": 0, "counterfactual_overruled": 0}
@@ -43,6 +43,8 @@ class Audit:
         score_metrics: AUC and the calibration error, where there are labels and probabilities.
         calibration: For each tenth of the predicted probability, how often the label was true.
         hardest: How many counterfactuals each row was tried with.
+        guarded: With ``guard=True``, the shares of real rows whose scores or decisions the guard changed, or on which
+            it abstained, and the task's figures of its answers.
 
     >>> from lightning_dfdl.auditing import audit_predictions
     >>> from lightning_dfdl.rules import Contains, Rule, RuleSet
@@ -64,6 +66,7 @@ class Audit:
     score_metrics: Mapping[str, float] = field(default_factory=dict)
     calibration: pd.DataFrame | None = None
     hardest: int = 1
+    guarded: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def adherence(self) -> float:
@@ -84,13 +87,22 @@ class Audit:
     def _repr_html_(self) -> str:
         shown = readable(self._complete())
         shown.insert(1, "verdict", self.verdicts()["verdict"].to_numpy())
-        return notebook_html(repr(self), shown)
+        return notebook_html(f"{self!r} {guard_summary(self.guarded, self.table)}", shown)
 
     @property
     def figures(self) -> dict[str, float]:
         """``metrics``, ``score_metrics`` and the two overall figures of adherence, by name."""
         adherence = {"adherence": self.adherence, "counterfactual adherence": self.counterfactual_adherence}
         return {**self.metrics, **self.score_metrics, **adherence}
+
+    def guard_cost(self) -> pd.DataFrame:
+        """Return ``figure, model, guarded, difference`` for each of the task's figures. Needs ``guard=True``."""
+        if not self.guarded:
+            raise SetupError("This audit was made without the guard. Pass guard=True to audit.")
+        own = {**self.metrics, **self.score_metrics}
+        rows = [(name, value, self.guarded.get(name, math.nan)) for name, value in own.items()]
+        frame = pd.DataFrame(rows, columns=["figure", "model", "guarded"])
+        return frame.assign(difference=frame["guarded"] - frame["model"])
 
     def to_frame(self) -> pd.DataFrame:
         """Return one row per rule."""
@@ -193,6 +205,8 @@ class Audit:
         tables = {"by_group": self.by_group, "examples": self.examples, "certified": self.certified}
         tables = {name: table for name, table in tables.items() if table is not None and len(table)}
         figures = {}
+        if self.guarded and self.metrics:
+            tables["guard"] = self.guard_cost()
         if certificates is not None:
             from lightning_dfdl.smoothing import plot_certificates, summarize
 

@@ -62,6 +62,7 @@ def audit(
         int, typer.Option(help="With --model, the counterfactuals to try for each row. All have to obey.", min=1)
     ] = 1,
     examples: Annotated[int, typer.Option(help="The worst raw rows, and pairs, to keep for each rule.", min=0)] = 0,
+    guard: Annotated[bool, typer.Option("--guard", help="Show how often the guard steps in, and its cost.")] = False,
     seed: options.Seed = 0,
     save: Annotated[Path | None, typer.Option(help="Write the result as JSON, for `dfdl report`.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report.")] = None,
@@ -96,7 +97,7 @@ def audit(
         "regression": regression or None,
     }
     rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
-    shared: dict[str, Any] = {"confidence": confidence, "examples": examples}
+    shared: dict[str, Any] = {"confidence": confidence, "examples": examples, "guard": guard}
     shared |= {"seed": seed, "hardest": hardest} if model else {}
     if table is None:
         given = load_factory(str(loader))
@@ -143,7 +144,7 @@ def audit(
 
 
 def _print(result: "Audit") -> None:
-    from lightning_dfdl.reporting.tables import readable
+    from lightning_dfdl.reporting.tables import guard_summary, readable
 
     print_table(
         readable(result.table), f"{result.rows:,} rows; bounds at {100 * result.confidence:g}%", missing="no data"
@@ -154,4 +155,8 @@ def _print(result: "Audit") -> None:
         print_table(result.certified, "Certified adherence of the smoothed model, by radius", missing="no data")
     if result.examples is not None:
         print_table(result.examples, "The worst counterexamples", missing="")
+    if result.guarded:
+        print(printable(guard_summary(result.guarded, result.table)))
+    if result.guarded and result.metrics:
+        print_table(result.guard_cost(), missing="no data")
     print("; ".join(f"{name}: {cell(value, 'no data')}" for name, value in result.figures.items()))

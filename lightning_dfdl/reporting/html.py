@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from lightning_dfdl._files import StrPath, write_text
 from lightning_dfdl.reporting import plots
+from lightning_dfdl.reporting.tables import guard_summary
 from lightning_dfdl.reporting.terminal import cell, printable
 
 _MOST_CURVES = 24
@@ -89,6 +90,7 @@ def write_report(
         last=last,
         minimum=minimum,
         default_bar=default_bar,
+        guard=guard_summary(audits[last].guarded, judged[last]),
         swept=len(swept),
         directions={name: _image(plots.direction(lines, list(audits))) for name, lines in directions.items()},
         rules=rules,

@@ -1,6 +1,7 @@
 """An audit's table as people read it, in the terminal and in a notebook."""
 
 import html
+from collections.abc import Mapping
 
 import pandas as pd
 
@@ -28,11 +29,28 @@ def readable(frame: pd.DataFrame) -> pd.DataFrame:
     if "overruled" in frame and (frame["overruled"] + frame["counterfactual_overruled"]).any():
         counts = zip(frame["overruled"], frame["counterfactual_overruled"], strict=True)
         shown["overruled"] = [f"{real:,} real, {made:,} made" if real or made else "" for real, made in counts]
+    if "guard_changed" in frame:
+        shown["guard changed"] = [f"{rows:,.0f}" if rows == rows else "" for rows in frame["guard_changed"]]
     if "labels_per_row" in frame:
         shown["labels per row"] = frame["labels_per_row"]
     if "group" not in frame and any(frame["source"]):
         shown["source"] = frame["source"]
     return shown
+
+
+def guard_summary(guarded: Mapping[str, float], table: pd.DataFrame) -> str:
+    """Say how often the guard stepped in, and which musts it left out. Empty for an audit without the guard."""
+    if not guarded:
+        return ""
+    scores, decisions, abstained = (
+        f"{100 * guarded[name]:.3g}%" for name in ("scores changed", "decisions changed", "abstained")
+    )
+    words = f"The guard changes the scores of {scores} of the rows, and the decision of {decisions}."
+    if guarded["abstained"]:
+        words += f" It has no safe answer for {abstained}, which count as wrong."
+    if left_out := list(table["rule"][(table["level"] == "must") & table["guard_changed"].isna()]):
+        words += f" Musts that compare two inputs are left out: {', '.join(left_out)}."
+    return words
 
 
 def notebook_html(caption: str, frame: pd.DataFrame) -> str:
