@@ -66,7 +66,7 @@ class Certificates:
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self._frame["status"].value_counts().items())
-        return f"Certificates({counts})"
+        return f"Certificates({counts}{'' if self.labelled else '; no labels'})"
 
     def to_frame(self) -> pd.DataFrame:
         """Return the columns idx, label, predict, radius, correct, time, samples and status, in the order of idx.
@@ -200,6 +200,7 @@ def summarize(runs: Mapping[str, Certificates], radii: Iterable[float] | None = 
             **{f"r = {radius:g}": run._accuracy(run._decided(radius)) for radius in radii},
             **({} if run.stopped_early else {"average radius": run.acr}),
             "abstained": run.abstention_rate,
+            **({} if all(one.labelled for one in runs.values()) else {"labelled": run.labelled}),
         }
         for name, run in runs.items()
     )

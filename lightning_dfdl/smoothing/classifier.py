@@ -20,7 +20,7 @@ from lightning_dfdl.smoothing.modules import check_model, device_of, evaluating,
 from lightning_dfdl.smoothing.noise import Phase
 from lightning_dfdl.smoothing.precision import Precision, checked_name, last_certified
 from lightning_dfdl.smoothing.procedure import Count, certify_example
-from lightning_dfdl.smoothing.scores import PROBABILITIES, Output, ScoreReader
+from lightning_dfdl.smoothing.scores import Output, ScoreReader
 from lightning_dfdl.smoothing.settings import Settings, checked_noise
 from lightning_dfdl.smoothing.voting import Voter
 
@@ -92,8 +92,8 @@ class SmoothedClassifier(nn.Module):
         settings, header = getattr(certificates, "settings", None), getattr(certificates, "header", {})
         if settings is None:
             raise SetupError("These are no Certificates that record their noise. Pass one run of certify.")
-        outputs = PROBABILITIES if header.get("outputs") == PROBABILITIES else None
-        smoothed = cls(model, settings.sigma, noise=settings.deletion, precision=header["precision"], outputs=outputs)
+        smoothed = cls(model, settings.sigma, noise=settings.deletion, precision=header["precision"])
+        smoothed._reader.recorded = header.get("outputs")
         if header.get("format") == "1" and header["precision"] == "32-true":  # which it wrote for weights of any dtype
             smoothed.precision = None
         if "weights" in header:

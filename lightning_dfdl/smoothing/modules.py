@@ -56,6 +56,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             model.train(modes.get(model, False))
         for module, mode in modes.items():
             module.training = mode
+        torch.clear_autocast_cache()  # an open autocast would go on to train with casts that have no gradient
 
 
 def is_compiled(model: nn.Module) -> bool:

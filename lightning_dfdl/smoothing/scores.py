@@ -40,10 +40,12 @@ class ScoreReader:
 
     Attributes:
         under_logits: Whether the model's one output came under the key ``logits``, as Hugging Face's do.
+        recorded: The kind that a certificate file gives. It holds for a model with one output.
     """
 
     def __init__(self, outputs: str | None = None) -> None:
         self.declared, self.under_logits = checked_kind(outputs), False
+        self.recorded: str | None = None
         self._kinds: dict[Output, str] = {}
 
     def gives_probability(self, name: Output) -> bool:
@@ -52,9 +54,11 @@ class ScoreReader:
 
     def settle(self, forward: Callable[[Batch], Any], batch: Batch, further: Iterable[Batch]) -> None:
         """Find out what each output of one column is. Read as a logit, a probability would always give class 1."""
-        single = [name for name, scores in self._tables(forward(batch), batch).items() if scores.shape[1] == 1]
-        if self.declared or not single:
-            self._kinds = dict.fromkeys(single, self.declared or LOGITS)
+        tables = self._tables(forward(batch), batch)
+        single = [name for name, scores in tables.items() if scores.shape[1] == 1]
+        known = self.declared or (self.recorded if len(tables) == 1 else None)
+        self._kinds = dict.fromkeys(single, known) if known else {}
+        if known or not single:
             return
         with EndingWatch() as ending:
             returned = forward(batch)

@@ -6,7 +6,7 @@ from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import SmoothedClassifier, certify
 from lightning_dfdl.smoothing.noise import NoisyCopies, Phase
 from lightning_dfdl.smoothing.voting import Voter
-from tests.smoothing.models import HalfPlane, Recorder, at_margins, rows, seven_examples, small_mlp
+from tests.smoothing.models import Function, HalfPlane, Recorder, at_margins, rows, seven_examples, small_mlp
 
 pytestmark = pytest.mark.gpu
 
@@ -62,3 +62,28 @@ def test_two_nccl_ranks_give_the_rows_of_one():
         for options in ({}, {"devices": 2, "strategy": "ddp_spawn"})
     )
     assert one == two
+
+
+def test_a_model_on_the_gpu_stays_there_and_its_file_resumes():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten(), torch.nn.Linear(288, 3)).cuda()
+    weight, data = model[0].weight, [(torch.rand(3, 8, 8, device="cuda"), 0)] * 3
+    address, state = weight.data_ptr(), torch.cuda.get_rng_state()
+    first, again = (certify(model, data, 0.5, out="run.tsv") for _ in range(2))
+    assert (first.header["device"], rows(first)) == ("cuda", rows(again))
+    assert (model[0].weight is weight, weight.data_ptr()) == (True, address)
+    assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_the_batch_halves_when_the_gpus_memory_runs_out():
+    row = torch.cuda.get_device_properties(0).total_memory // 100
+    greedy = Function(lambda x: (torch.empty(len(x) * row, dtype=torch.uint8, device=x.device), x)[1])
+    model, data = torch.nn.Sequential(greedy, HalfPlane()).cuda(), at_margins([0.5])
+    assert rows(certify(model, data, 0.5, n=1000)) == rows(certify(model[1], data, 0.5, n=1000))
+    torch.cuda.empty_cache()
+
+
+def test_dropout_that_stays_on_is_certified_and_a_shared_draw_is_refused():
+    data = [(torch.tensor([2.0, 0.0], device="cuda"), 0)]
+    assert certify(Function(torch.nn.functional.dropout), data, 0.5, n=1000).certified_accuracy(0) == 1
+    with pytest.raises(SetupError, match="once for a whole batch"):
+        certify(Function(lambda x: x + torch.randn(2, device=x.device)), data, 0.5, n=1000)

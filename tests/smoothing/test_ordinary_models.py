@@ -62,7 +62,7 @@ def test_inputs_without_labels_get_the_same_radii_and_no_accuracy(form):
     labelled, found = run(), run(dataset=form(torch.stack([x for x, _ in PAIRS])), out="run.tsv")
     assert found.to_frame()[["predict", "radius"]].equals(labelled.to_frame()[["predict", "radius"]])
     assert (found.acr, found.certified_share(0.4)) == (labelled.acr, labelled.certified_accuracy(0.4))
-    assert summarize({"a": Certificates.read("run.tsv")}).equals(summarize({"a": labelled}))
+    assert summarize({"a": Certificates.read("run.tsv")}).equals(summarize({"a": labelled}).assign(labelled=False))
     with pytest.raises(SetupError, match=r"no labels.*certified_share"):
         found.certified_accuracy(0)
 
@@ -90,6 +90,7 @@ def one_column(*ending):
         (lambda: Function(lambda x: HalfPlane()(x).softmax(dim=1)[:, 1]), None),
         (lambda: torch.jit.script(one_column()), None),
         (lambda: torch.jit.script(one_column(nn.Sigmoid())), "probabilities"),
+        (lambda: one_column(nn.Hardsigmoid()), "probabilities"),
         (lambda: Function(lambda x: (HalfPlane()(x),)), None),
     ],
 )

@@ -74,3 +74,11 @@ def test_certificates_of_other_weights_deploy_nothing():
     other.bias.data += 1
     with pytest.raises(SetupError, match="other weights"):
         SmoothedClassifier.from_certificates(other, certificates)
+
+
+def test_training_goes_on_inside_the_same_autocast():
+    model = step_at_1000()
+    with torch.autocast("cpu"):
+        certify(model, [(FAR, 1)], 0.25, n=100)
+        model(FAR[None]).sum().backward()
+    assert model.weight.grad is not None
