@@ -155,9 +155,10 @@ class BatchMaker:
             carrying, riding = np.nonzero(np.ones((size, len(riders))) if drawn.riding is None else drawn.riding)
             rows, rules = np.append(rows, carrying), np.append(rules, np.array(riders)[riding])
         targets = None if self.source.measuring else self.source.read_targets(labels)
-        return RuleBatch(
-            batches[0], size, rows, rules, np.ones(len(rows)), targets, before, batches[1:], drawn.stretches
-        )
+        weights = np.ones(len(rows))
+        if drawn.weights is not None:
+            weights[: len(drawn.kept)] = drawn.weights[drawn.kept]
+        return RuleBatch(batches[0], size, rows, rules, weights, targets, before, batches[1:], drawn.stretches)
 
     def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]]]:
         """Return what was drawn, and each try's samples."""

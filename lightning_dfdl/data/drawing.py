@@ -31,6 +31,7 @@ class Drawn:
         dropped: (rows,) where no try was usable, for another reason than a rule of a higher level.
         matches: The (row, rule) pairs of the real rows, when measuring.
         riding: (rows, riders) where each rule that rides along stands, if any of them can be overruled.
+        weights: (rows,) how much each row's counterfactual counts, if not 1.
     """
 
     rules: Ints
@@ -38,6 +39,7 @@ class Drawn:
     dropped: Bools
     matches: tuple[Ints, Ints] | None = None
     riding: Bools | None = None
+    weights: Floats | None = None
 
     @property
     def kept(self) -> Ints:
@@ -70,6 +72,7 @@ class RowDrawer:
         made: list[list[Counterfactual | None]] = [[None] * len(rows) for _ in range(tries)]
         stretches, dropped = np.full((len(rows), tries), -1), np.zeros(len(rows), dtype=bool)
         riding = np.ones((len(rows), len(maker.riders)), dtype=bool) if maker.riders_may_yield else None
+        weights = np.ones(len(rows)) if maker.draws_hints else None
         drawn: list[int] = []
         matches: list[tuple[int, int]] = []
         for place, (row, sample, origin) in enumerate(rows):
@@ -80,6 +83,8 @@ class RowDrawer:
             )
             matched = source.matches(row, record)
             drawn.append(rule := maker.draw(matched, rng, odds))
+            if weights is not None:
+                weights[place] = maker.weight(matched)
             matches += [(place, number) for number in matched] if self._measuring else ()
             own: list[Counterfactual | None] = []
             if rule in maker.sweeps:
@@ -97,4 +102,4 @@ class RowDrawer:
                 for seen in [record, *(new.record for new in own if new is not None)]:
                     riding[place] &= np.isin(maker.riders, maker.standing(seen, where))
         pairs = np.array(matches, dtype=np.int64).reshape(-1, 2).T
-        return Drawn(np.array(drawn), stretches, dropped, (pairs[0], pairs[1]), riding), made
+        return Drawn(np.array(drawn), stretches, dropped, (pairs[0], pairs[1]), riding, weights), made

@@ -7,9 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch.utils.data import IterableDataset
 
 from lightning_dfdl.core.isolation import own_randomness
+from lightning_dfdl.data.hints import WithHints
+from lightning_dfdl.data.pool_use import unused_pool
 from lightning_dfdl.data.records import Records, checksum, encoded
 from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.data.units import check_units
@@ -17,6 +20,7 @@ from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
 from lightning_dfdl.rules.counterfactuals import Counterfactual, Counterfactuals, Pool
 from lightning_dfdl.rules.index import RowIndex
+from lightning_dfdl.rules.predictions import Ints
 from lightning_dfdl.rules.records import copied, same
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets, minus_one_is_a_label, read_targets
@@ -93,7 +97,22 @@ class Source:
             self._checksums = array("I")
             self.index = index_rows(self.rules, self._indexed, len(self.dataset), self.split, self._progress)
             pools.insert(0, Pool(self.index, self._resampled))
-        self.counterfactuals = Counterfactuals(self.rules, pools, measuring=self.measuring)
+        if self.measuring or all(rule.level != "hint" for rule in self.rules):
+            self.counterfactuals = Counterfactuals(self.rules, pools, measuring=self.measuring)
+            return
+        self.counterfactuals = WithHints(self.rules, pools, None if self._stream else self.labels_of)
+        if self._progress and (silence := self.counterfactuals.silence()):
+            _warn(silence)
+
+    def labels_of(self, rows: Ints) -> Targets:
+        """Return some rows' labels, without moving the user's random streams."""
+        with own_randomness():
+            samples = (self._sample(row) for row in rows.tolist())
+            return self.read_targets([None if sample is None else self.samples.target(sample) for sample in samples])
+
+    def hint_verdicts(self) -> pd.DataFrame | None:
+        """Return what the labels said of each hint, if there are hints."""
+        return self.counterfactuals.to_frame() if isinstance(self.counterfactuals, WithHints) else None
 
     def _indexed(self, row: int) -> Any:
         if self.records is not None:
@@ -234,6 +253,8 @@ class Source:
         """Refuse a rule that a stream can never serve. Warn of those that no row draws, and of bins in other units."""
         maker, idle = self.counterfactuals, []
         for number, rule in enumerate(self.rules):
+            if maker.excused(number):
+                continue
             if self.index is None and not maker.possible[number] and number not in maker.riders:
                 raise SetupError(
                     f"Rule {rule.name!r} resamples, and an IterableDataset cannot be resampled. "
@@ -247,6 +268,14 @@ class Source:
                 f"No training row reaches {named(idle)}, so the model will learn nothing from that. Check `when`, or "
                 "give a counterfactual generator, or pass unlabelled= and applies_to='all'."
             )
+        if self.index is None and isinstance(maker, WithHints):
+            _warn(
+                "A stream's labels cannot be read ahead, so every hint is trained on, wrong or not. Try them first "
+                "with `dfdl rules check --data`, or use a DataLoader over a data set that has row numbers."
+            )
+        pool = self._unlabelled and self._unlabelled.pool.index
+        if pool and self.index and (unused := unused_pool(self.rules, maker, self.index, pool)):
+            _warn(unused)
         if self.rules.compiled.space.regression and (samples := self._some_samples(256)):
             check_units(self.rules, self.read_targets([self.samples.target(sample) for sample in samples.values()]))
 

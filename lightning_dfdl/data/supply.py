@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pandas as pd
 import torch
 from torch.utils.data import default_collate
 
@@ -102,6 +103,11 @@ class RuleLoader:
         self._maker = BatchMaker(source, default_collate if ready else self._loader.collate_fn, settings)
         self._passes = None if ready else Passes(self._loader, self._maker, self._rank)
         self.epoch = 0
+
+    @property
+    def hint_verdicts(self) -> pd.DataFrame | None:
+        """What the training labels say of each hint, and whether it is ``silenced``. ``None`` without hints."""
+        return self._maker.source.hint_verdicts()
 
     def __len__(self) -> int:
         return len(self._loader)

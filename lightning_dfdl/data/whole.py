@@ -50,7 +50,7 @@ class ColumnDrawer:
         maker = source.counterfactuals
         return (
             len(source.rules) <= MOST_RULES
-            and not maker.riders_may_yield
+            and not (maker.riders_may_yield or maker.draws_hints)
             and all(
                 hasattr(rule.when, "of_batch")
                 and (hasattr(rule.counterfactual, "of_batch") or n in maker.sweeps or not maker.drawable[n])

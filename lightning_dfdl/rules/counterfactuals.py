@@ -12,7 +12,7 @@ from lightning_dfdl.rules.matchers import Always
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.records import copied, same
 from lightning_dfdl.rules.rule import Rule, failure, holds, only_paired, swept
-from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.ruleset import NOWHERE, RuleSet
 from lightning_dfdl.rules.sweeps import Sweep
 from lightning_dfdl.rules.terms import Term, Wanted
 
@@ -71,7 +71,10 @@ class Counterfactuals:
         needs_match: Whether each rule reaches only the rows that match it.
         riders: The rules that relate labels on every row. They are never drawn, since every row serves them all.
         drawable: Whether each rule can be drawn.
+        draws_hints: Whether hints are drawn beside those, in a way of their own.
     """
+
+    draws_hints = False
 
     def __init__(self, rules: RuleSet, pools: Sequence[Pool] = (), *, measuring: bool = False) -> None:
         self._measuring = measuring
@@ -123,6 +126,14 @@ class Counterfactuals:
         else:
             place = int(rng.random() * total) if total > 1 else 0
         return local[place] if place < len(local) else self._everywhere[place - len(local)]
+
+    def excused(self, number: int) -> bool:
+        """Return whether a rule is left out of training on purpose."""
+        return self._rules[number].when is NOWHERE
+
+    def weight(self, matched: Sequence[int]) -> float:
+        """Return how much the counterfactual of a row that matches these rules counts."""
+        return 1.0
 
     def make(self, number: int, record: Any, rng: np.random.Generator, where: str) -> Counterfactual | None:
         """Return the rule's counterfactual, or ``None`` if the generator declines or leaves the concept."""

@@ -1,8 +1,10 @@
 """A set of rules, checked against the labels of one model."""
 
+import copy
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,9 +14,11 @@ from lightning_dfdl.rules.compiled import CompiledRules
 from lightning_dfdl.rules.consequences import AtLeast, AtMost, Consequence
 from lightning_dfdl.rules.files import read_rules, write_rules
 from lightning_dfdl.rules.fingerprint import digest
-from lightning_dfdl.rules.matchers import listed
+from lightning_dfdl.rules.matchers import Always, listed
 from lightning_dfdl.rules.rule import Rule, parts
 from lightning_dfdl.rules.space import OutputSpace, is_bin
+
+NOWHERE = ~Always()
 
 
 class RuleSet:
@@ -152,6 +156,17 @@ class RuleSet:
         """Return, for each rule in order, whether the record belongs to its input concept."""
         found = set(self.compiled.matches(record))
         return [number in found for number in range(len(self))]
+
+
+def without(rules: RuleSet, names: Iterable[str]) -> RuleSet:
+    """Return the set with some rules matching no row. Every rule keeps its number, and the output space stays."""
+    if not (gone := set(names)):
+        return rules
+    fewer = copy.copy(rules)
+    vars(fewer).pop("fingerprint", None)
+    fewer._rules = tuple(replace(r, when=NOWHERE, applies_to="matching") if r.name in gone else r for r in rules)
+    fewer.compiled = CompiledRules(fewer._rules, rules.compiled.space)
+    return fewer
 
 
 def check_rules(rules: Any) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from lightning_dfdl.core.pooling import Pooling
 from lightning_dfdl.data.sources import PLAIN_LOOP, all_dropped, named
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.data.units import check_outputs
-from lightning_dfdl.errors import DFDLWarning, SetupError
+from lightning_dfdl.errors import DFDLWarning, SetupError, suggest
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.training import reports
@@ -57,6 +57,8 @@ class DomainFaithfulCallback(Callback):
         head_lr: The learning rate of the head's own Adam.
         hardest: How many counterfactuals to make for each row. It trains on the one that costs most, the paper's
             Eq. 5. A direction always trains on the worst pair of a sweep, of at least 9 points.
+        without: The names of rules to leave out of training, such as those that ``search`` dropped. Their adherence
+            is still measured.
 
     >>> import lightning as L
     >>> from lightning_dfdl.rules import Between, Rule, SetField
@@ -79,6 +81,7 @@ class DomainFaithfulCallback(Callback):
         backward: int | None = None,
         head_lr: float = 1e-3,
         hardest: int = 1,
+        without: Iterable[str] = (),
     ) -> None:
         self._loss = RuleLoss(rules, alpha, beta, on=on, layer=layer, pooling=pooling, head_lr=head_lr)
         if forward is not None and not callable(forward):
@@ -88,6 +91,7 @@ class DomainFaithfulCallback(Callback):
         if backward is not None and backward < 0:
             raise SetupError(f"backward is {backward}. Count the step's manual_backward calls from 0.")
         self.rules, self._hardest = rules, check_count("hardest", hardest, 1)
+        self.without = _left_out(rules, without)
         self._access = Access(forward, call, backward)
         self._trained: weakref.ref[Any] | None = None
         self._patches: ExitStack | None = None
@@ -151,7 +155,7 @@ class DomainFaithfulCallback(Callback):
         self._patches = ExitStack()
         for step in steps.values():
             step.install(self._patches)
-        request = Request(frozenset(steps), frozenset([split] * lenient), self._hardest, self._loss)
+        request = Request(frozenset(steps), frozenset([split] * lenient), self._hardest, self._loss, self.without)
         self._patches.enter_context(patched(plugin, "convert_input", convert_input))
         self._patches.enter_context(patched(data, "request", request))
 
@@ -256,6 +260,16 @@ class DomainFaithfulCallback(Callback):
             changes.append(f"the concept head keeps its weights for {kept} of {len(concepts)} concepts")
         if changes:
             warnings.warn(f"The rules differ from the checkpoint's: {'; '.join(changes)}.", DFDLWarning, stacklevel=1)
+
+
+def _left_out(rules: RuleSet, names: Iterable[str]) -> frozenset[str]:
+    chosen, known = frozenset([names] if isinstance(names, str) else names), {rule.name: rule for rule in rules}
+    for name in sorted(chosen):
+        if name not in known:
+            raise SetupError(f"without= names {name!r}, which is not a rule. {suggest(name, known)}")
+        if known[name].target is not None:
+            raise SetupError(f"without= names {name!r}, which is a must or has a target. Remove it from the RuleSet.")
+    return chosen
 
 
 def _joining(logger: Any, ours: dict[str, Any]) -> Callable[..., Any]:

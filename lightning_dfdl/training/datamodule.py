@@ -7,6 +7,7 @@ from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import pandas as pd
 from torch.utils.data import DataLoader
 
 from lightning_dfdl._namespaces import OwnsLoaders
@@ -20,7 +21,7 @@ from lightning_dfdl.data.sources import PLAIN_LOOP, Source, Unlabelled
 from lightning_dfdl.data.supply import check_count, check_encoding
 from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
 from lightning_dfdl.rules.predictions import Floats
-from lightning_dfdl.rules.ruleset import RuleSet, check_rules
+from lightning_dfdl.rules.ruleset import RuleSet, check_rules, without
 from lightning_dfdl.training.patching.forwarding import Forwarding
 from lightning_dfdl.training.patching.internals import upcoming_epoch
 from lightning_dfdl.training.patching.loaders import CarryingLoader, Link, Outbox, replace_one
@@ -89,6 +90,12 @@ class RuleAugmentDataModule(Forwarding):
         dropped = self._dfdl.outboxes["train"].counts.dropped
         return {rule.name: dropped[number] for number, rule in enumerate(self._dfdl.rules)}
 
+    @property
+    def hint_verdicts(self) -> pd.DataFrame | None:
+        """Once training has started: what its labels say of each hint, and whether it is ``silenced``."""
+        source = self._dfdl.sources.get("train")
+        return None if source is None else source.hint_verdicts()
+
     def _hook(self, name: str) -> Callable[..., Any] | None:
         hook, split = super()._hook(name), name.removesuffix("_dataloader")
         if hook is None or split not in _SPLITS:
@@ -109,6 +116,7 @@ class Request:
     lenient: frozenset[str] = frozenset()  # those in which a problem may not stop the run
     hardest: int = 1
     loss: RuleLoss | None = None
+    without: frozenset[str] = frozenset()  # the rules that it does not train on
 
 
 class Augmenter:
@@ -139,6 +147,7 @@ class Augmenter:
         self.outboxes = {split: Outbox() for split in _SPLITS}
         self.sources: dict[str, Source] = {}
         self._pool: Unlabelled | None = None
+        self._without, self._trained_rules = frozenset[str](), rules
         self._passes = 0
 
     def wrap(self, loaders: Any, split: str, trainer: Any) -> Any:
@@ -183,14 +192,19 @@ class Augmenter:
         return epoch, loss.adapting.odds(epoch) if loss is not None and loss.adapting.adapts.any() else None
 
     def _source(self, dataset: Any, split: str, *, progress: bool) -> Source:
+        training = split == "train"
+        if training and self.request.without != self._without:
+            self._without, self._pool = self.request.without, None
+            self._trained_rules = without(self.rules, self._without)
+            self.sources.pop(split, None)
         if split in self.sources and self.sources[split].serves(dataset):
             self.sources[split].dataset = dataset
             return self.sources[split]
-        training = split == "train"
+        rules = self._trained_rules if training else self.rules
         if training and self.unlabelled is not None and self._pool is None:
-            self._pool = Unlabelled(self.rules, self.unlabelled, progress)
+            self._pool = Unlabelled(rules, self.unlabelled, progress)
         records, pool = None if self.records is None else self.records[split], self._pool if training else None
-        source = Source(self.rules, dataset, _SPLITS[split], self.samples, records, pool, progress=progress)
+        source = Source(rules, dataset, _SPLITS[split], self.samples, records, pool, progress=progress)
         if training:
             source.check_for_training()
         self.sources[split] = source

@@ -38,6 +38,9 @@ def adherence_figures(split: str, rules: RuleSet, real: Floats, made: Floats) ->
     for key, scores in {f"dfdl/{split}_adherence": real, f"dfdl/{split}_counterfactual_adherence": made}.items():
         figures[key] = overall(scores)
         figures |= by_rule(key, dict(zip((rule.name for rule in rules), scores.tolist(), strict=True)))
+    if any(rule.target is not None for rule in rules):
+        behind = np.array([rule.target or 0.0 for rule in rules]) - np.fmin(real, made)
+        figures[f"dfdl/{split}_target_shortfall"] = float(np.fmax(behind, 0).sum())
     return figures
 
 

@@ -1,0 +1,193 @@
+"""Drawing hints: those that the training labels do not silence, where they win the vote, from the whole pool."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_dfdl.rules.compiled import CompiledRules
+from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, Counterfactuals, Pool
+from lightning_dfdl.rules.hints import Weighing, weigh
+from lightning_dfdl.rules.index import RowIndex
+from lightning_dfdl.rules.predictions import Floats, Ints
+from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.targets import Targets, read_targets
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Matches = tuple[Ints, Ints]  # rows, and the rule that each one matches
+_REMEMBERED = 100_000
+_TIE = 1e-9
+
+
+class Vote:
+    """Settles conflicts among hints. One stands unless a hint that it conflicts with has more votes on its side.
+
+    Attributes:
+        sides: For each rule, the first rule that demands the same.
+    """
+
+    def __init__(self, compiled: CompiledRules, votes: dict[int, float]) -> None:
+        firsts: dict[Any, int] = {}
+        self.sides = [firsts.setdefault(terms, number) for number, terms in enumerate(compiled.terms)]
+        self._compiled, self._votes = compiled, votes
+        self._agree: dict[tuple[int, int], bool] = {}
+        self._winners: dict[tuple[int, ...], frozenset[int]] = {}
+
+    def _agrees(self, first: int, second: int) -> bool:
+        if (first, second) not in self._agree:
+            self._agree[first, second] = first == second or self._compiled.agree([first, second])
+        return self._agree[first, second]
+
+    def winners(self, matched: Sequence[int]) -> frozenset[int]:
+        """Return the hints that win or tie among the rules that one record matches."""
+        voters = tuple(number for number in matched if number in self._votes)
+        if voters not in self._winners:
+            if len(self._winners) > _REMEMBERED:
+                self._winners.clear()
+            cast: dict[int, float] = defaultdict(float)
+            for number in voters:
+                cast[self.sides[number]] += self._votes[number]
+            backing = {side: sum(cast[other] for other in cast if self._agrees(side, other)) for side in cast}
+            won = {
+                side
+                for side in cast
+                if all(self._agrees(side, other) or backing[other] <= backing[side] + _TIE for other in cast)
+            }
+            self._winners[voters] = frozenset(number for number in voters if self.sides[number] in won)
+        return self._winners[voters]
+
+
+def _weighed(
+    rules: RuleSet, pools: Sequence[Pool], labels_of: Callable[[Ints], Targets] | None
+) -> tuple[Weighing, list[list[Matches]]]:
+    """Return the hints' weighing, and each pool's matches: first those without a label, then those that agree."""
+    matches, none = [pool.index.pairs() for pool in pools], np.zeros(0, dtype=np.int64)
+    if labels_of is None:
+        return weigh(rules, read_targets(rules.compiled.space, []), none, none), [matches]
+    of_hints = np.array([rule.level == "hint" for rule in rules])[matches[0][1]]
+    rows, numbers = (column[of_hints] for column in matches[0])
+    distinct, places = np.unique(rows, return_inverse=True)
+    weighing = weigh(rules, labels_of(distinct), places, numbers)
+    open_rows, agreeing = ((rows[which], numbers[which]) for which in (~weighing.bears, weighing.agrees))
+    return weighing, [[open_rows, *matches[1:]], [agreeing, *[(none, none)] * len(matches[1:])]]
+
+
+class WithHints(Counterfactuals):
+    """Training counterfactuals of a rule set that holds hints.
+
+    All hints together take one turn beside the other rules. A row that both could serve goes to either at even odds
+    and counts double, so that hints neither weaken the other rules nor are weakened by them.
+
+    A hint without a generator resamples rows that have no label. Only if it has none does it take labelled rows, and
+    then those that agree with it.
+
+    Args:
+        rules: The rules.
+        pools: As for ``Counterfactuals``.
+        labels_of: Returns the targets of some rows of the first pool. ``None`` if no pool has labels, as for a stream.
+
+    Attributes:
+        weighing: What the training labels say of the hints.
+        heard: The hints that are not silenced.
+    """
+
+    def __init__(self, rules: RuleSet, pools: Sequence[Pool], labels_of: Callable[[Ints], Targets] | None) -> None:
+        super().__init__(rules, pools)
+        weighing, candidates = _weighed(rules, pools, labels_of)
+        self.weighing = weighing
+        hints, silenced = [n for n, rule in enumerate(rules) if rule.level == "hint"], set(weighing.refuted)
+        self.heard = [number for number in hints if number not in silenced]
+        self.riders = [n for n in self.riders if n not in silenced or rules[n].level != "hint"]
+        votes = weighing.votes
+        self._vote = Vote(rules.compiled, {number: float(votes[number]) for number in self.heard})
+        self._readers = [pool.read for pool in pools]
+        pooled = [n for n in self.heard if self.resamples[n] and self.drawable[n] and not self._tests_original[n]]
+        self._won: dict[int, Ints] = {}
+        shares = weighing.precision - weighing.chance
+        for group in candidates:
+            for number, (won, matches) in self._winning(pools, group, set(pooled) - self._won.keys()).items():
+                self._won[number], shares[number] = won, shares[number] * len(won) / matches
+        for number in pooled:
+            self.possible[number], self.needs_match[number] = number in self._won, False
+        self._outvoted = {n for n in pooled if self._pool_sizes[n] and n not in self._won}
+        drawn = [n for n in self.heard if self.drawable[n] and self.possible[n]]
+        sides = np.array(self._vote.sides)[drawn]
+        shares[drawn] /= np.bincount(sides, shares[drawn])[sides] if drawn else 1.0
+        self._shares = {n: float(shares[n]) for n in drawn if self.needs_match[n]}
+        self._anywhere = [n for n in drawn if not self.needs_match[n]]
+        self._edges = np.cumsum(shares[self._anywhere])
+        self.draws_hints = bool(drawn)
+        for number in hints:
+            self.drawable[number] = False
+        self._everywhere = [number for number in self._everywhere if self.drawable[number]]
+
+    def _winning(self, pools: Sequence[Pool], group: Sequence[Matches], hints: set[int]) -> dict[int, tuple[Ints, int]]:
+        """Return for each hint the (pool, row) pairs on which it stands, and the number of its matches."""
+        won, matches = defaultdict(list), dict.fromkeys(hints, 0)
+        for place, (pool, (rows, numbers)) in enumerate(zip(pools, group, strict=True)):
+            wanted = np.isin(numbers, list(hints))
+            for row, number in zip(rows[wanted].tolist(), numbers[wanted].tolist(), strict=True):
+                matches[number] += 1
+                if number in self._vote.winners(pool.index.rules_of(row)):
+                    won[number].append((place, row))
+        return {number: (np.array(pairs), matches[number]) for number, pairs in won.items()}
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return the hints' verdicts, and whether each is ``silenced``."""
+        frame = self.weighing.to_frame()
+        frame = frame.assign(silenced=~frame.index.isin(self.heard))
+        return frame[frame["level"] == "hint"].drop(columns="level").reset_index(drop=True)
+
+    def silence(self) -> str | None:
+        """Return the message that names the silenced hints with their evidence, if there are any."""
+        weighing = self.weighing
+        silenced = sorted(weighing.refuted, key=lambda number: (weighing.sound[number], number))
+        lines = [f"{self._rules[number].name!r}: {weighing.reason(number)}." for number in silenced]
+        hints = sum(rule.level == "hint" for rule in self._rules)
+        opening = f"The training labels silence {len(lines):,} of {hints:,} hints, which are not trained on."
+        closing = "Correct such a hint or, if it is the labels that are wrong, give it level='should'."
+        return "\n".join([opening, *lines, closing]) if lines else None
+
+    def excused(self, number: int) -> bool:
+        silenced = self._rules[number].level == "hint" and number not in self.heard
+        return silenced or number in self._outvoted or super().excused(number)
+
+    def _has_hint(self, matched: Sequence[int]) -> bool:
+        return bool(self._anywhere) or any(number in self._shares for number in matched)
+
+    def weight(self, matched: Sequence[int]) -> float:
+        return 2.0 if self._has_hint(matched) and (self._everywhere or self._local(matched)) else 1.0
+
+    def reach(self, index: RowIndex) -> float:
+        if self._anywhere or self._everywhere:
+            return 1.0
+        rows, numbers = index.pairs()
+        drawn = np.asarray(self.drawable)[numbers] | np.isin(numbers, list(self._shares))
+        return len(np.unique(rows[drawn])) / max(len(index), 1)
+
+    def draw(self, matched: Sequence[int], rng: np.random.Generator, odds: Floats | None = None) -> int:
+        other = super().draw(matched, rng, odds)
+        if not self._has_hint(matched) or (other != NO_RULE and rng.random() < 0.5):
+            return other
+        local, edges = [number for number in matched if number in self._shares], self._edges
+        if local:
+            edges = np.append(edges, edges[-1:].sum() + np.cumsum([self._shares[number] for number in local]))
+        place = int(edges.searchsorted(rng.random() * edges[-1], side="right"))
+        return self._anywhere[place] if place < len(self._anywhere) else local[place - len(self._anywhere)]
+
+    def make(self, number: int, record: Any, rng: np.random.Generator, where: str) -> Counterfactual | None:
+        made = super().make(number, record, rng, where)
+        generated = self._rules[number].level == "hint" and number not in self._won and not self._tests_original[number]
+        if made is None or made.overruled or not generated:
+            return made
+        matched = self.standing(made.record, f"a counterfactual of {where}")
+        return made._replace(overruled=number not in self._vote.winners(matched))
+
+    def _resample(self, number: int, rng: np.random.Generator) -> Counterfactual:
+        if number not in self._won:
+            return super()._resample(number, rng)
+        pool, row = self._won[number][int(rng.random() * len(self._won[number]))].tolist()
+        return Counterfactual(*self._readers[pool](row))
