@@ -27,7 +27,7 @@ from lightning_dfdl import DFDLWarning, RuleSet, search
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.recipe import spread
-from lightning_dfdl.tuning._book import RANDOM_TRIALS
+from lightning_dfdl.tuning.study import RANDOM_TRIALS
 
 SEEDS, RULES, TRIALS = range(5), 7, 12
 SAMPLERS: dict[str, Any] = {

@@ -3,7 +3,7 @@
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,18 @@ from optuna import distributions
 from lightning_dfdl._files import StrPath
 from lightning_dfdl._launching import requeuing
 from lightning_dfdl.core.loss import check_weight
+from lightning_dfdl.data.sources import named
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import printable
 from lightning_dfdl.rules.fingerprint import digest
-from lightning_dfdl.rules.ruleset import RuleSet, check_rules
+from lightning_dfdl.rules.ruleset import RuleSet, check_rules, without
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
-from lightning_dfdl.tuning._book import KEY, Book
-from lightning_dfdl.tuning._choice import Choice, baseline_of, finished
-from lightning_dfdl.tuning._ranks import Ranks
-from lightning_dfdl.tuning._trials import Trials, new_trainer
+from lightning_dfdl.training.datamodule import augmenter_of
+from lightning_dfdl.tuning.aim import Aim, baseline_of, finished
+from lightning_dfdl.tuning.ranks import RankGroup
 from lightning_dfdl.tuning.result import SearchResult, Trial
+from lightning_dfdl.tuning.study import KEY, SharedStudy
+from lightning_dfdl.tuning.trials import TrialRunner, new_trainer
 
 _RESERVED = ("alpha", "beta", "trial", "role", "state", "metric", "adherence", "winner")
 _HARDWARE = ("accelerator", "strategy", "devices", "num_nodes", "plugins")
@@ -55,11 +57,13 @@ def search(
     seed: int = 0,
     study_name: str = "dfdl",
     directory: StrPath | None = None,
+    drop_rules: bool = True,
 ) -> SearchResult:
     """Search alpha and beta on validation data. The first trial has no rules, and the second is the guess.
 
-    When no trial with rules gains, the result has ``alpha == 0``, and a warning names the rules that the validation
-    labels contradict most. Under DDP every rank calls this, and gets the same result.
+    If the validation labels refute single rules, a third trial repeats the guess without them. Trials that meet every
+    rule's target come before the others. When no trial with rules gains, the result has ``alpha == 0``, and a warning
+    names the rules that the labels contradict most. Under DDP every rank calls this, and gets the same result.
 
     Args:
         make_model: Returns a new LightningModule. It is called with the values of ``params``.
@@ -86,11 +90,16 @@ def search(
         seed: Seeds the default sampler.
         study_name: The study's name in the storage.
         directory: Where checkpoints go. Defaults to a folder beside the SQLite file, or else to ``dfdl_search``.
+        drop_rules: Whether trials may leave out the rules that the validation labels refute. A must, or any other rule
+            with a target, always stays.
+
+    >>> best = search(Model, data, rules, "val_acc", n_trials=12, trainer_kwargs={"max_epochs": 5})  # doctest: +SKIP
+    >>> model = Model.load_from_checkpoint(best.checkpoint)  # doctest: +SKIP
     """
     check_rules(rules)
     if objective is not None and goal != "metric":
         raise SetupError("objective= replaces the goal. Pass only one of them.")
-    choice = Choice(monitor, mode, goal if objective is None else "objective", tolerance)
+    aim = Aim(monitor, mode, goal if objective is None else "objective", tolerance)
     seeds = list(range(seeds)) if isinstance(seeds, int) else [int(value) for value in seeds]
     if n_trials < 1 or not seeds:
         raise SetupError("A search needs at least one trial and one seed. Raise n_trials, or list some seeds.")
@@ -100,64 +109,78 @@ def search(
     )
     space = _space(params or {}, first, max_alpha)
     make_callback = partial(_callback, rules, schedule, callback_kwargs)
-    make_callback(first["alpha"], first["beta"])  # a mistake in its arguments shows before any training
+    make_callback(first["alpha"], first["beta"], ())  # a mistake in its arguments shows before any training
     data = datamodule if isinstance(datamodule, RuleAugmentDataModule) else RuleAugmentDataModule(datamodule, rules)
+    augmenter = augmenter_of(data)
+    assert augmenter is not None
     hardware = _any_trainer(trainer_kwargs)
-    ranks = Ranks(hardware)
-    trials = Trials(make_model, data, make_callback, trainer_kwargs, choice, objective, seeds, ranks)
+    ranks = RankGroup(hardware)
+    trials = TrialRunner(make_model, data, augmenter, make_callback, trainer_kwargs, aim, objective, seeds, ranks)
     identity: dict[str, Any] = {"rules": rules.fingerprint, "seeds": seeds, "params": sorted(params or {})}
-    identity |= {"on": callback_kwargs.get("on", "both"), "mix": float(data._dfdl.mix), "schedule": digest(schedule)}
+    identity |= {"on": callback_kwargs.get("on", "both"), "mix": float(augmenter.mix), "schedule": digest(schedule)}
     identity |= {name: trainer_kwargs.get(name) for name in ("max_epochs", "max_steps")}
-    books: list[Book] = []  # rank 0 alone has one
+    if left_out := sorted(make_callback(0.0, 0.0, ()).without):
+        identity["rules"] = without(rules, left_out).fingerprint
+    studies: list[SharedStudy] = []  # rank 0 alone has one
 
-    def open_book() -> Path:
+    def open_shared() -> Path:
         folder = None if directory is None else Path(directory)
-        books.append(Book(storage, study_name, folder, choice, identity, space, first, sampler, pruner, seed))
+        studies.append(
+            SharedStudy(
+                storage, study_name, folder, aim, identity, space, first, sampler, pruner, seed, drops_rules=drop_rules
+            )
+        )
         if objective is not None:
-            books[0].check_objective(objective)
-        return books[0].folder
+            studies[0].check_objective(objective)
+        return studies[0].folder
 
     with _quiet_optuna(), ranks.waiting_freely(), nullcontext() if storage is None else requeuing(hardware):
-        folder = ranks.agreed(open_book)
+        folder = ranks.agreed(open_shared)
         try:
-            while (order := ranks.agreed(lambda: books[0].next(n_trials))) is not None:
-                outcome, notes = trials.run(order, lambda metric, step: books[0].should_prune(metric, step))
-                ranks.agreed(lambda: books[0].record(outcome, notes))  # noqa: B023
+            while (plan := ranks.agreed(lambda: studies[0].next(n_trials))) is not None:
+                outcome, notes = trials.run(plan, lambda metric, step: studies[0].should_prune(metric, step))
+                ranks.agreed(lambda: studies[0].record(outcome, notes))  # noqa: B023
                 if ranks.first:
                     ending = f"{monitor} {notes['figures']['metric']:.4g}" if notes else outcome
-                    line = (
-                        f"Trial {order.number} ({order.role}): alpha {order.alpha:.3f}, beta {order.beta:.3f}; {ending}"
-                    )
-                    print(printable(line), file=sys.stderr)
+                    values = f"alpha {plan.alpha:.3f}, beta {plan.beta:.3f}"
+                    values += f", without {named(list(plan.dropped))}" if plan.dropped else ""
+                    print(printable(f"Trial {plan.number} ({plan.role}): {values}; {ending}"), file=sys.stderr)
         finally:
-            for book in books:
-                book.release()
-        past, stored = ranks.agreed(lambda: (books[0].study.trials, books[0].study.user_attrs[KEY]))
-        study = books[0].study if books else optuna.create_study(direction=choice.direction)
-        if not books:
+            for shared in studies:
+                shared.release()
+        past, stored = ranks.agreed(lambda: (studies[0].study.trials, studies[0].study.user_attrs[KEY]))
+        study = studies[0].study if studies else optuna.create_study(direction=aim.direction)
+        if not studies:
             study.add_trials(past)
             study.set_user_attr(KEY, stored)
     if not finished(past):
         raise SetupError(f"Every trial diverged: {monitor} or the weights were not finite. Lower the learning rate.")
     baseline = baseline_of(past)
     result = SearchResult(
-        Trial._of(choice.winner(past), folder),
+        Trial._of(aim.winner(past), folder),
         None if baseline is None else Trial._of(baseline, folder),
         study,
         {} if baseline is None else baseline.user_attrs["label_agreement"],
         _make_callback=make_callback,
     )
-    if not result.helped and ranks.first and n_trials > 1:
-        warnings.warn(result._verdict(), DFDLWarning, stacklevel=2)
+    for remark in result._remarks() if ranks.first and n_trials > 1 else ():
+        warnings.warn(remark, DFDLWarning, stacklevel=2)
     return result
 
 
 def _callback(
-    rules: RuleSet, schedule: Callable[[int], float] | None, options: Mapping[str, Any], alpha: float, beta: float
+    rules: RuleSet,
+    schedule: Callable[[int], float] | None,
+    options: Mapping[str, Any],
+    alpha: float,
+    beta: float,
+    dropped: Iterable[str],
 ) -> DomainFaithfulCallback:
-    return DomainFaithfulCallback(
+    callback = DomainFaithfulCallback(
         rules, partial(_scaled, alpha, schedule) if schedule and alpha else alpha, beta, **options
     )
+    callback.without |= frozenset(dropped)
+    return callback
 
 
 def _scaled(alpha: float, schedule: Callable[[int], float], step: int) -> float:

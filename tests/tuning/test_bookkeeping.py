@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_dfdl import DFDLError, DFDLWarning, RuleAugmentDataModule, search
-from lightning_dfdl.tuning import _book, read_trials
+from lightning_dfdl.tuning import read_trials
+from lightning_dfdl.tuning.study import SharedStudy
 from tests.test_launching import enter_slurm
 from tests.training.world import RULES, Validated, loader
 from tests.tuning.test_search import CPU, Scored, run
@@ -174,21 +175,21 @@ def test_under_slurm_no_checkpoint_is_read_or_left_and_a_preempted_job_is_requeu
 
 def collectives_in_turn():
     """Rank 0 is slow to get its trial, as it is while another worker runs the baseline."""
-    take, broadcast, events = _book.Book.next, dist.broadcast_object_list, []
+    take, broadcast, events = SharedStudy.next, dist.broadcast_object_list, []
 
     def noted(*args, **kwargs):
         start = time.time()
         broadcast(*args, **kwargs)
         events.append((start, time.time()))
 
-    def slow(book, n_trials):
+    def slow(study, n_trials):
         time.sleep(0.3)
         middle.append(time.time())
         time.sleep(0.1)
-        return take(book, n_trials)
+        return take(study, n_trials)
 
     middle = []
-    with mock.patch.object(_book.Book, "next", slow), mock.patch.object(dist, "broadcast_object_list", noted):
+    with mock.patch.object(SharedStudy, "next", slow), mock.patch.object(dist, "broadcast_object_list", noted):
         run(n_trials=1, trainer_kwargs=CPU | {"devices": 2, "strategy": "ddp"})
     return middle, events
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import BaseTrial, FrozenTrial, TrialState
 
 from lightning_dfdl.errors import SetupError
 
-BASELINE, GUESS, CONTROL, SAMPLED = "baseline", "guess", "control", "sampled"
+BASELINE, GUESS, TRIMMED, CONTROL, SAMPLED = "baseline", "guess", "trimmed", "control", "sampled"
+SHORTFALL = "dfdl/val_target_shortfall"
 _DIGITS = 6  # metrics are summed in single precision, and that noise must not decide a tie
 
 
@@ -17,6 +18,16 @@ def adherence_of(figures: dict[str, Any]) -> float:
     """Return the mean of adherence on real rows and on counterfactuals, over those that have data."""
     known = [figures[name] for name in ("adherence", "counterfactual_adherence") if figures.get(name) is not None]
     return float(sum(known) / len(known)) if known else math.nan
+
+
+def dropped_in(trial: BaseTrial) -> tuple[str, ...]:
+    """Return the names of the rules that a trial left out."""
+    return tuple(trial.user_attrs.get("dropped", ()))
+
+
+def points_short(shortfall: float | None) -> int:
+    """Return by how many points of adherence the targets are missed. Closer misses than that are not told apart."""
+    return math.ceil(round(100 * (shortfall or 0.0), _DIGITS - 2))
 
 
 def finished(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
@@ -30,7 +41,7 @@ def baseline_of(trials: Sequence[FrozenTrial]) -> FrozenTrial | None:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Aim:
     """The aim of a search. A study stores it, and refuses to go on with another."""
 
     monitor: str
@@ -72,13 +83,18 @@ class Choice:
         return adherence if round(excess, _DIGITS) <= 0 else -excess
 
     def winner(self, trials: Sequence[FrozenTrial]) -> FrozenTrial:
-        """Return the best finished trial. Adherence, or else the metric, breaks ties; then doing without rules does."""
+        """Return the best of the finished trials that come closest to the rules' targets, within any tolerance.
+
+        Adherence, or else the metric, breaks ties; then doing without rules does.
+        """
 
         def rank(trial: FrozenTrial) -> tuple[float, ...]:
             figures, value = trial.user_attrs["figures"], trial.values[0]
             second = self.gain(figures["metric"]) if self.goal == "adherence" else adherence_of(figures)
             first = value if self.direction == "maximize" else -value
             return (
+                min(_rounded(first), 0) if self.goal == "adherence" else 0,
+                -points_short(figures.get("target_shortfall")),
                 _rounded(first),
                 -1 if math.isnan(second) else _rounded(second),
                 trial.params["alpha"] == 0,

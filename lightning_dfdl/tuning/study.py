@@ -5,9 +5,7 @@ killed process, so a running trial whose lock is free was interrupted, and is ru
 """
 
 import math
-import os
 import shutil
-import sqlite3
 import time
 import uuid
 import warnings
@@ -24,7 +22,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from lightning_dfdl._files import check_version
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
-from lightning_dfdl.tuning._choice import BASELINE, CONTROL, GUESS, SAMPLED, Choice, baseline_of, finished
+from lightning_dfdl.tuning.aim import BASELINE, CONTROL, GUESS, SAMPLED, TRIMMED, Aim, baseline_of, dropped_in, finished
+from lightning_dfdl.tuning.storage import open_study, sqlite_path
 
 VERSION = 1
 KEY = "lightning_dfdl"
@@ -33,7 +32,7 @@ _POLL_SECONDS = 0.5
 _REMEDY = "Its trials are not comparable with new ones. Name another storage or study_name."
 
 
-class Order(NamedTuple):
+class TrialPlan(NamedTuple):
     """One trial to run."""
 
     number: int
@@ -42,6 +41,7 @@ class Order(NamedTuple):
     beta: float
     params: dict[str, Any]
     folder: Path
+    dropped: tuple[str, ...]
 
 
 def default_sampler(seed: int) -> optuna.samplers.BaseSampler:
@@ -49,40 +49,11 @@ def default_sampler(seed: int) -> optuna.samplers.BaseSampler:
     return optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
 
 
-def open_study(storage: Any, name: str, **options: Any) -> optuna.Study:
-    """Open or create a study. A plain path means an SQLite file."""
-    try:
-        return optuna.create_study(storage=as_storage(storage), study_name=name, load_if_exists=True, **options)
-    except Exception as error:  # SQLAlchemy, Alembic and Optuna each have their own
-        raise DataError(
-            f"Cannot open the study in {storage}: {str(error).splitlines()[0]}. Name another file."
-        ) from error
-
-
-def as_storage(storage: Any) -> Any:
-    """Return what Optuna takes. A file's name stays out of the URL, where ``?``, ``%`` and ``{`` have meanings."""
-    path = sqlite_path(storage)
-    if path is None:
-        return storage
-    if str(storage).startswith("sqlite:///"):
-        return f"sqlite:///{path}"
-    connect = partial(sqlite3.connect, path, check_same_thread=False)
-    return optuna.storages.RDBStorage("sqlite:///study", engine_kwargs={"creator": connect})
-
-
-def sqlite_path(storage: Any) -> Path | None:
-    """Return the file behind a storage, if it is one."""
-    name = os.fspath(storage) if isinstance(storage, str | os.PathLike) else None
-    if name is None or ("://" in name and not name.startswith("sqlite:///")):
-        return None
-    return Path(name.removeprefix("sqlite:///")).expanduser().resolve()
-
-
 def _counts(trial: FrozenTrial) -> bool:
     return trial.state != TrialState.WAITING and not trial.user_attrs.get("interrupted")
 
 
-class Book:
+class SharedStudy:
     """A study with its folder of checkpoints."""
 
     def __init__(
@@ -90,26 +61,28 @@ class Book:
         storage: Any,
         name: str,
         directory: Path | None,
-        choice: Choice,
+        aim: Aim,
         identity: Mapping[str, Any],
         space: dict[str, optuna.distributions.BaseDistribution],
         guess: dict[str, Any],
         sampler: Any,
         pruner: Any,
         seed: int,
+        *,
+        drops_rules: bool,
     ) -> None:
-        self._choice, self._space, self._guess, self._sampler, self._seed = choice, space, guess, sampler, seed
-        self._storage, self._stopped = storage, False
+        self._aim, self._space, self._guess, self._sampler, self._seed = aim, space, guess, sampler, seed
+        self._storage, self._stopped, self._drops_rules = storage, False, drops_rules
         try:
             parent = self._parent_folder(storage, directory)
         except OSError as error:
             raise DataError(f"Cannot make {error.filename}: {error.strerror}. Name another place.") from error
         self._turn = FileLock(parent / "turn.lock")
         with self._turn:
-            options = {"direction": choice.direction, "pruner": pruner or optuna.pruners.NopPruner()}
+            options = {"direction": aim.direction, "pruner": pruner or optuna.pruners.NopPruner()}
             self.study = open_study(storage, name, sampler=sampler or default_sampler(seed), **options)
-            self._check({"version": VERSION, **asdict(choice), **identity}, storage)
-            self._check_ranges()
+            self._check({"version": VERSION, **asdict(aim), **identity}, storage)
+            self._check_trials()
         self.folder: Path = parent / self.study.user_attrs[KEY]["id"]  # studies may share the parent
         self.folder.mkdir(exist_ok=True)
         self._trial: optuna.Trial | None = None
@@ -138,8 +111,10 @@ class Book:
                 what = "other rules" if name == "rules" else f"{name}={theirs.get(name)!r}, not {ours[name]!r}"
                 raise DataError(f"The study in {storage} was made with {what}. {_REMEDY}")
 
-    def _check_ranges(self) -> None:
+    def _check_trials(self) -> None:
         for trial in self.study.get_trials(deepcopy=False):
+            if dropped_in(trial) and not self._drops_rules:
+                raise DataError(f"The study in {self._storage} was made with drop_rules=True. {_REMEDY}")
             for name, theirs in trial.distributions.items():
                 if theirs != (ours := self._space[name]):
                     raise DataError(
@@ -153,7 +128,7 @@ class Book:
             figures = trial.user_attrs["figures"]
             # Studies of release 0.1.0 kept only these three of the logged values.
             few = {f"dfdl/val_{name}": figures[name] for name in ("adherence", "counterfactual_adherence")}
-            logged = trial.user_attrs.get("logged", few | {self._choice.monitor: figures["metric"]})
+            logged = trial.user_attrs.get("logged", few | {self._aim.monitor: figures["metric"]})
             try:
                 value = float(objective({name: math.nan if x is None else x for name, x in logged.items()}))
             except KeyError as error:
@@ -195,6 +170,16 @@ class Book:
         self._tell(trial, None, TrialState.FAIL)
         shutil.rmtree(self.folder / f"trial-{trial.number}", ignore_errors=True)
 
+    def _refuted(self, trials: list[FrozenTrial]) -> list[str]:
+        baseline = baseline_of(trials)
+        return list(baseline.user_attrs.get("refuted", ())) if baseline and self._drops_rules else []
+
+    def _to_drop(self, trials: list[FrozenTrial]) -> list[str]:
+        """Sampled trials drop the refuted rules, unless the guess did better with them than without."""
+        pair = {t.user_attrs["role"]: t for t in finished(trials) if t.user_attrs.get("role") in (GUESS, TRIMMED)}
+        kept = len(pair) == 2 and self._aim.winner(list(pair.values())) is pair[GUESS]
+        return [] if kept else self._refuted(trials)
+
     def _queue(self, trials: list[FrozenTrial], n_trials: int) -> None:
         """Queue what must not be left to the sampler. It follows from the study alone, so a kill loses nothing."""
         roles = [trial.user_attrs.get("role") for trial in trials if _counts(trial)]
@@ -204,13 +189,15 @@ class Book:
             for t in trials
             if t.user_attrs.get("interrupted") and t.number not in repeated and t.user_attrs.get("role") == SAMPLED
         ]
-        best = self._choice.winner(trials) if finished(trials) else None
+        best = self._aim.winner(trials) if finished(trials) else None
         baseline = baseline_of(trials)
         if BASELINE not in roles:
             self.study.enqueue_trial(self._guess | {"alpha": 0.0}, {"role": BASELINE})
         elif GUESS not in roles:
             own = {} if baseline is None else baseline.params
             self.study.enqueue_trial(own | self._guess, {"role": GUESS})
+        elif TRIMMED not in roles and baseline and (refuted := self._refuted(trials)):
+            self.study.enqueue_trial(baseline.params | self._guess, {"role": TRIMMED, "dropped": refuted})
         elif lost:
             self.study.enqueue_trial(lost[0].params, {"role": SAMPLED, "repeats": lost[0].number})
         elif (len(roles) == n_trials - 1 or self._ran_out()) and best and baseline and best.params["alpha"]:
@@ -219,7 +206,7 @@ class Book:
             if _own(best) not in without_rules:
                 self.study.enqueue_trial(best.params | {"alpha": 0.0}, {"role": CONTROL})
 
-    def next(self, n_trials: int) -> Order | None:
+    def next(self, n_trials: int) -> TrialPlan | None:
         """Start a trial. At the end, wait for other workers' trials, and return ``None``."""
         while True:
             with self._turn:
@@ -240,7 +227,7 @@ class Book:
 
     def _check_baseline(self, trials: list[FrozenTrial]) -> None:
         diverged = [t for t in trials if t.user_attrs.get("role") == BASELINE and t.user_attrs.get("diverged")]
-        if diverged and (self._choice.goal == "adherence"):
+        if diverged and (self._aim.goal == "adherence"):
             raise SetupError(
                 "The baseline diverged, so there is nothing for the tolerance to go by. Lower its learning rate."
             )
@@ -248,7 +235,7 @@ class Book:
     def _is_queued(self) -> bool:
         return bool(self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]))
 
-    def _start(self, trials: list[FrozenTrial]) -> Order:
+    def _start(self, trials: list[FrozenTrial]) -> TrialPlan:
         done, sampler = sum(map(_counts, trials)), self._sampler
         # A grid cannot fill in the parameters that a queued trial leaves open.
         if sampler is None or (isinstance(sampler, optuna.samplers.GridSampler) and self._is_queued()):
@@ -264,15 +251,15 @@ class Book:
         self._running = self._lock(trial.number)
         self._running.acquire()
         trial.set_user_attr("role", role := trial.user_attrs.get("role", SAMPLED))
-        params = dict(trial.params)
-        return Order(
-            trial.number, role, params.pop("alpha"), params.pop("beta"), params, self.folder / f"trial-{trial.number}"
-        )
+        params, folder = dict(trial.params), self.folder / f"trial-{trial.number}"
+        if role == SAMPLED and params["alpha"] and (dropped := self._to_drop(trials)):
+            trial.set_user_attr("dropped", dropped)
+        return TrialPlan(trial.number, role, params.pop("alpha"), params.pop("beta"), params, folder, dropped_in(trial))
 
     def should_prune(self, metric: float, step: int) -> bool:
         """Report a validation result. Only trials that the sampler chose are ever pruned."""
         assert self._trial is not None
-        self._trial.report(self._choice.reported(metric), step)
+        self._trial.report(self._aim.reported(metric), step)
         return self._trial.user_attrs["role"] == SAMPLED and self._trial.should_prune()
 
     def record(self, outcome: str, notes: dict[str, Any]) -> None:
@@ -283,7 +270,7 @@ class Book:
             baseline = baseline_of(self.study.get_trials(deepcopy=False))
             value = math.nan
             if outcome == "complete":
-                value = self._choice.value(
+                value = self._aim.value(
                     notes["figures"], baseline.user_attrs["figures"] if baseline else notes["figures"]
                 )
             diverged = outcome != "pruned" and not math.isfinite(value)
@@ -294,7 +281,7 @@ class Book:
             self._trial = None
             self.release()
             trials = self.study.get_trials(deepcopy=False)
-            kept = {self._choice.winner(trials).number} if finished(trials) else set()
+            kept = {self._aim.winner(trials).number} if finished(trials) else set()
             for other in trials:
                 if other.state.is_finished() and other.number not in kept and other.user_attrs.get("role") != BASELINE:
                     shutil.rmtree(self.folder / f"trial-{other.number}", ignore_errors=True)

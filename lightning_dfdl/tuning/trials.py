@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,13 +19,15 @@ from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.adherence import Tally
+from lightning_dfdl.rules.hints import weigh
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
-from lightning_dfdl.tuning._book import Order
-from lightning_dfdl.tuning._choice import BASELINE, Choice
-from lightning_dfdl.tuning._loggers import own_runs
-from lightning_dfdl.tuning._ranks import Ranks
-from lightning_dfdl.tuning._watcher import Watcher
+from lightning_dfdl.training.datamodule import Augmenter
+from lightning_dfdl.tuning.aim import BASELINE, SHORTFALL, Aim
+from lightning_dfdl.tuning.following import RunFollower
+from lightning_dfdl.tuning.loggers import own_runs
+from lightning_dfdl.tuning.ranks import RankGroup
 from lightning_dfdl.tuning.result import checkpoint_of
+from lightning_dfdl.tuning.study import TrialPlan
 
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 
@@ -66,34 +68,38 @@ def new_trainer(namespace: Any, options: Mapping[str, Any], *ours: Any) -> Any:
 
 
 @dataclass
-class Trials:
+class TrialRunner:
     """All that stays the same from trial to trial."""
 
     make_model: Callable[..., Any]
     data: RuleAugmentDataModule
-    make_callback: Callable[[float, float], DomainFaithfulCallback]
+    augmenter: Augmenter
+    make_callback: Callable[[float, float, Iterable[str]], DomainFaithfulCallback]
     trainer_kwargs: Mapping[str, Any]
-    choice: Choice
+    aim: Aim
     objective: Callable[[dict[str, float]], float] | None
     seeds: Sequence[int]
-    ranks: Ranks
+    ranks: RankGroup
 
-    def run(self, order: Order, should_prune: Callable[[float, int], bool]) -> tuple[str, dict[str, Any]]:
+    def run(self, plan: TrialPlan, should_prune: Callable[[float, int], bool]) -> tuple[str, dict[str, Any]]:
         """Return how the trial ended, and what the study should keep of it. Its first run decides on pruning."""
         runs = []
         for run, seed in enumerate(self.seeds):
-            watcher = Watcher(self.choice, self.ranks, checkpoint_of(order.folder, run), None if run else should_prune)
-            self._fit(order, seed, watcher)
-            if watcher.outcome != "complete" or watcher.best is None:
-                return watcher.outcome, {}
-            runs.append(watcher.best)
+            path, prune = checkpoint_of(plan.folder, run), None if run else should_prune
+            follower = RunFollower(self.aim, self.ranks, path, prune, has_rules=plan.alpha > 0)
+            self._fit(plan, seed, follower)
+            if follower.outcome != "complete" or follower.best is None:
+                return follower.outcome, {}
+            runs.append(follower.best)
         means = {name: float(np.mean([run.get(name, math.nan) for run in runs])) for name in runs[0]}
         figures = {
-            "metric": means[self.choice.monitor],
+            "metric": means[self.aim.monitor],
             "adherence": _known(means.get("dfdl/val_adherence")),
             "counterfactual_adherence": _known(means.get("dfdl/val_counterfactual_adherence")),
         }
-        notes: dict[str, Any] = {"figures": figures, "metric_by_seed": [run[self.choice.monitor] for run in runs]}
+        if SHORTFALL in means:
+            figures["target_shortfall"] = _known(means[SHORTFALL])
+        notes: dict[str, Any] = {"figures": figures, "metric_by_seed": [run[self.aim.monitor] for run in runs]}
         if self.objective is not None:
             try:
                 figures["objective"] = float(self.objective(dict(means)))
@@ -103,38 +109,40 @@ class Trials:
                     f"Log the two together, or choose from: {', '.join(sorted(means))}."
                 ) from error
             notes["logged"] = {name: _known(value) for name, value in means.items()}
-        return "complete", notes | ({"label_agreement": self._label_agreement()} if order.role == BASELINE else {})
+        return "complete", notes | (self._against_labels() if plan.role == BASELINE else {})
 
-    def _fit(self, order: Order, seed: int, watcher: Watcher) -> None:
-        augmenter = self.data._dfdl
-        with _seeded(seed), patched(augmenter, "mix", augmenter.mix if order.alpha else 0.0):
-            model = self.make_model(**order.params)
+    def _fit(self, plan: TrialPlan, seed: int, follower: RunFollower) -> None:
+        with _seeded(seed), patched(self.augmenter, "mix", self.augmenter.mix if plan.alpha else 0.0):
+            model = self.make_model(**plan.params)
             if not isinstance(model, MODULES):
                 raise SetupError(f"make_model returned a {type(model).__name__}. Return a new LightningModule.")
             if model._trainer is not None:
                 raise SetupError("make_model returned a module that was trained before. Build a new one in each call.")
-            callback = self.make_callback(order.alpha, order.beta)
-            name = f"trial-{order.number}-seed-{seed}-{order.folder.parent.name[:6]}"
+            callback = self.make_callback(plan.alpha, plan.beta, plan.dropped)
+            name = f"trial-{plan.number}-seed-{seed}-{plan.folder.parent.name[:6]}"
             with own_runs(self.trainer_kwargs.get("logger", False), name) as logger:
                 trainer = new_trainer(namespace_of(model), {**self.trainer_kwargs, "logger": logger}, callback)
-                trainer.callbacks.append(watcher)  # given earlier, it would count as the user's checkpointing
-                values = {"trial": order.number, "seed": seed, "alpha": order.alpha, "beta": order.beta, **order.params}
+                trainer.callbacks.append(follower)  # given earlier, it would count as the user's checkpointing
+                values = {"trial": plan.number, "seed": seed, "alpha": plan.alpha, "beta": plan.beta, **plan.params}
                 for one in trainer.loggers:
                     one.log_hyperparams({f"search/{key}": value for key, value in values.items()})
                 trainer.fit(model, datamodule=self.data)
 
-    def _label_agreement(self) -> dict[str, float]:
-        source = self.data._dfdl.sources.get("val")
+    def _against_labels(self) -> dict[str, Any]:
+        """Return each rule's agreement with the validation labels, and the evidence on those that may be dropped."""
+        source = self.augmenter.sources.get("val")
         if source is None or source.index is None:
-            return {}
+            return {"label_agreement": {}}
         rules, (rows, numbers) = source.rules, source.index.pairs()
         matched, places = np.unique(rows, return_inverse=True)
-        with own_randomness():
-            targets = source.read_targets([source.samples.target(source.dataset[int(row)]) for row in matched])
-        tally = Tally(rules)
+        targets, tally = source.labels_of(matched), Tally(rules)
         scores = tally.scores(label_counts(rules, tally, targets, places, numbers))
+        order = [int(n) for n in np.argsort(scores, kind="stable") if not np.isnan(scores[n])]
+        weighing = weigh(rules, targets, places, numbers)
+        refuted = {rules[n].name: weighing.reason(n) for n in weighing.refuted if rules[n].target is None}
         return {
-            rules[int(n)].name: float(scores[n]) for n in np.argsort(scores, kind="stable") if not np.isnan(scores[n])
+            "label_agreement": {rules[n].name: float(scores[n]) for n in order},
+            "refuted": refuted if len(refuted) < len(rules) else {},  # dropping all of them is the baseline
         }
 
 

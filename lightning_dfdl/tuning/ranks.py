@@ -11,7 +11,7 @@ from lightning_dfdl.errors import SetupError
 T = TypeVar("T")
 
 
-class Ranks:
+class RankGroup:
     """Starts the other ranks before the first trial, since they must already agree on its values."""
 
     def __init__(self, trainer: Any) -> None:

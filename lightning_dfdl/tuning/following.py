@@ -9,8 +9,8 @@ import torch
 
 from lightning_dfdl._namespaces import Checkpoint
 from lightning_dfdl.errors import SetupError, suggest
-from lightning_dfdl.tuning._choice import Choice
-from lightning_dfdl.tuning._ranks import Ranks
+from lightning_dfdl.tuning.aim import SHORTFALL, Aim, points_short
+from lightning_dfdl.tuning.ranks import RankGroup
 
 
 class _Logged:
@@ -39,21 +39,28 @@ def _address(value: Any) -> int:
     return value.data_ptr() if isinstance(value, torch.Tensor) else id(value)
 
 
-class Watcher(Checkpoint):
+class RunFollower(Checkpoint):
     """Looks whenever the monitor has a new value, before the weights move on.
 
     As a ``Checkpoint`` it runs after the module's own ``on_train_epoch_end``.
     """
 
     def __init__(
-        self, choice: Choice, ranks: Ranks, checkpoint: Path, should_prune: Callable[[float, int], bool] | None
+        self,
+        aim: Aim,
+        ranks: RankGroup,
+        checkpoint: Path,
+        should_prune: Callable[[float, int], bool] | None,
+        *,
+        has_rules: bool,
     ) -> None:
-        self._choice, self._ranks, self._checkpoint, self._should_prune = choice, ranks, checkpoint, should_prune
+        self._has_rules = has_rules
+        self._aim, self._ranks, self._checkpoint, self._should_prune = aim, ranks, checkpoint, should_prune
         self.best: dict[str, float] | None = None
         self.outcome = "complete"
         self._logged, self._looks = _Logged(), 0
         self._best_step = self._validated_step = -1
-        self._best_rank = (False, -math.inf)
+        self._best_rank = (False, -math.inf, -math.inf)
         self._logged_in_last_batch = False
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
@@ -61,7 +68,7 @@ class Watcher(Checkpoint):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         # A monitor that is logged now and then counts at once. One that every step logs counts at the epoch's end.
-        fresh = self._choice.monitor in self._logged.update(trainer)
+        fresh = self._aim.monitor in self._logged.update(trainer)
         if fresh and not self._logged_in_last_batch and batch_idx != 1:
             self._look(trainer, pl_module)
         self._logged_in_last_batch = fresh
@@ -74,7 +81,7 @@ class Watcher(Checkpoint):
             self.on_train_epoch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._choice.monitor in self._logged.update(trainer):
+        if self._aim.monitor in self._logged.update(trainer):
             self._look(trainer, pl_module)
         elif self.best is not None and self._best_step == trainer.global_step:
             own = self._logged.at(trainer.global_step)  # an objective may read what was logged after the monitor
@@ -85,12 +92,12 @@ class Watcher(Checkpoint):
         self.on_train_epoch_end(trainer, pl_module)
         if not self._looks:
             raise SetupError(
-                f"monitor={self._choice.monitor!r} was logged only for weights that are gone. "
+                f"monitor={self._aim.monitor!r} was logged only for weights that are gone. "
                 "Log it in validation, or at the end of an epoch."
             )
 
     def _check_logged(self, trainer: Any) -> None:
-        monitor, logged = self._choice.monitor, trainer.callback_metrics
+        monitor, logged = self._aim.monitor, trainer.callback_metrics
         if monitor not in logged:
             near = suggest(monitor, logged)
             raise SetupError(
@@ -104,14 +111,15 @@ class Watcher(Checkpoint):
         finite = all(bool(torch.isfinite(getattr(p, "to_local", p.detach)()).all()) for p in module.parameters())
         finite = trainer.strategy.reduce_boolean_decision(finite, all=True)
         logged = self._ranks.agreed(lambda: own)
-        metric, step = logged[self._choice.monitor], self._looks
+        metric, step = logged[self._aim.monitor], self._looks
         self._looks += 1
         if not (finite and math.isfinite(metric)):
             self.outcome, trainer.should_stop = "diverged", True
         if self.outcome != "complete":  # min_epochs can keep a run going
             return
         # Weights that were validated come first, since only they have an adherence.
-        rank = (self._validated_step == trainer.global_step, self._choice.gain(metric))
+        short = points_short(logged.get(SHORTFALL)) if self._has_rules else 0
+        rank = (self._validated_step == trainer.global_step, -short, self._aim.gain(metric))
         if rank >= self._best_rank:
             self.best, self._best_rank, self._best_step = logged, rank, trainer.global_step
             trainer.save_checkpoint(self._checkpoint)

@@ -1,0 +1,40 @@
+"""Opening an Optuna study from a file's name, a URL or a storage."""
+
+import os
+import sqlite3
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from lightning_dfdl.errors import DataError
+
+
+def open_study(storage: Any, name: str, **options: Any) -> optuna.Study:
+    """Open or create a study. A plain path means an SQLite file."""
+    try:
+        return optuna.create_study(storage=as_storage(storage), study_name=name, load_if_exists=True, **options)
+    except Exception as error:  # SQLAlchemy, Alembic and Optuna each have their own
+        raise DataError(
+            f"Cannot open the study in {storage}: {str(error).splitlines()[0]}. Name another file."
+        ) from error
+
+
+def as_storage(storage: Any) -> Any:
+    """Return what Optuna takes. A file's name stays out of the URL, where ``?``, ``%`` and ``{`` have meanings."""
+    path = sqlite_path(storage)
+    if path is None:
+        return storage
+    if str(storage).startswith("sqlite:///"):
+        return f"sqlite:///{path}"
+    connect = partial(sqlite3.connect, path, check_same_thread=False)
+    return optuna.storages.RDBStorage("sqlite:///study", engine_kwargs={"creator": connect})
+
+
+def sqlite_path(storage: Any) -> Path | None:
+    """Return the file behind a storage, if it is one."""
+    name = os.fspath(storage) if isinstance(storage, str | os.PathLike) else None
+    if name is None or ("://" in name and not name.startswith("sqlite:///")):
+        return None
+    return Path(name.removeprefix("sqlite:///")).expanduser().resolve()
