@@ -52,7 +52,7 @@ def test_the_baseline_then_the_guess_and_then_the_default_sampler_finds_the_best
     ]
     assert result.alpha == pytest.approx(0.6, abs=0.05)
     assert result.baseline.metric == pytest.approx(-0.36)
-    assert (result.callback.alpha, result.callback.beta, result.callback._weights.on) == (
+    assert (result.callback.alpha, result.callback.beta, result.callback._loss.on) == (
         result.alpha,
         result.beta,
         "head",
