@@ -20,12 +20,11 @@ from lightning_dfdl.data.sources import Source, named
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.terms import Forbidden, Wanted, obeyed
-from lightning_dfdl.smoothing import ABSTAIN, certify
-from lightning_dfdl.smoothing.arguments import checked_sigma
-from lightning_dfdl.smoothing.modules import check_model, evaluating, first_weight
-from lightning_dfdl.smoothing.noise import as_input
+from lightning_dfdl.smoothing import ABSTAIN, Deletion, certify
+from lightning_dfdl.smoothing.modules import check_model, device_of, evaluating, first_weight
+from lightning_dfdl.smoothing.settings import Noise, checked_noise
 
-_RADII_IN_SIGMAS = (0, 0.5, 1, 2)
+_RADII_IN_SIGMAS, _RADII_IN_EDITS = (0, 0.5, 1, 2), (0, 1, 2, 3)
 _PROBED_ROWS, _PROBED_SIGMAS = 16, (0.0, 1.0, 1.0, 10.0)
 
 
@@ -59,7 +58,7 @@ class _ClassScores(Container):
     def extra_repr(self) -> str:
         return f"cut={self.cut}{self._pooled}"
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         reader, space = self._reader, self._reader.space
         values = reader.shaped(self.model(x), len(x))
         if reader.probabilities:
@@ -85,17 +84,26 @@ class _Covered(Dataset[Any]):
         return self._samples.inputs(self._dataset[int(self._rows[place])]), 0
 
 
+def _probe(model: nn.Module, x: Any, noise: Noise, generator: torch.Generator) -> Any:
+    """Return a small batch of one row, clean and noisy, as the model takes it."""
+    if isinstance(noise, Deletion):
+        copies = noise.copies(x, seed=0, example=0)
+        whole, noisy = copies.strangers(1), copies.sample(len(_PROBED_SIGMAS) - 1)
+        batch = [*whole, *noisy]
+        return torch.stack(batch).to(device_of(model) or x.device) if isinstance(x, Tensor) else batch
+    drawn = [noise.sigma * scale * torch.randn(x.shape, generator=generator) for scale in _PROBED_SIGMAS]
+    return (x.cpu() + torch.stack(drawn)).to(x if (weight := first_weight(model)) is None else weight)
+
+
 def _settled_reader(
-    model: nn.Module, rows: _Covered, rules: RuleSet, pooling: Pooling | None, sigma: float
+    model: nn.Module, rows: _Covered, rules: RuleSet, pooling: Pooling | None, noise: Noise
 ) -> OutputReader:
     """Find out from some rows, clean and noisy, whether the outputs are logits or probabilities, or refuse."""
-    reader, weight = OutputReader(rules.compiled.space, pooling, measuring=True), first_weight(model)
-    generator, scales = torch.Generator().manual_seed(0), sigma * torch.tensor(_PROBED_SIGMAS)
+    reader, generator = OutputReader(rules.compiled.space, pooling, measuring=True), torch.Generator().manual_seed(0)
     with own_randomness(), evaluating(model), torch.no_grad():
         for place in range(0, len(rows), -(-len(rows) // _PROBED_ROWS)):
-            x = as_input(rows[place][0], "A row's input")
-            noisy = x.cpu() + torch.stack([scale * torch.randn(x.shape, generator=generator) for scale in scales])
-            reader.call(partial(model, noisy.to(x if weight is None else weight)), len(noisy))
+            batch = _probe(model, noise.checked(rows[place][0], "A row's input"), noise, generator)
+            reader.call(partial(model, batch), len(batch))
     if doubt := reader.doubt(()):
         raise SetupError(f"Nothing is certified. {doubt}")
     return reader
@@ -106,7 +114,8 @@ def certify_adherence(
     dataset: Any,
     rules: RuleSet,
     *,
-    sigma: float,
+    sigma: float | None = None,
+    noise: Deletion | None = None,
     inputs: Selector | None = None,
     target: Selector | None = None,
     records: Any = None,
@@ -125,7 +134,8 @@ def certify_adherence(
         model: From a batch of inputs to (rows, labels) logits or probabilities, or one column for two labels.
         dataset: Samples by index. Their labels play no part.
         rules: Exact, ``AnyOf`` and ``Never`` rules of a single-label task.
-        sigma: The standard deviation of the noise, in the units of the inputs.
+        sigma: The standard deviation of Gaussian noise, in the units of the inputs.
+        noise: A ``Deletion``, in place of ``sigma``, for text and codes. The radius then counts edits.
         inputs: As for ``audit``.
         target: As for ``audit``.
         records: As for ``audit``.
@@ -140,6 +150,7 @@ def certify_adherence(
     """
     check_model(model)
     check_certifiable(rules)
+    checked = checked_noise(sigma, noise)
     if certify_kwargs.get("radii") is not None:
         raise SetupError("radii= skips rows by their label, and adherence does not go by labels. Leave it out.")
     samples = SampleFormat(inputs, target, None, needs_target=False)
@@ -154,8 +165,8 @@ def certify_adherence(
     predict, radius = np.zeros(0, dtype=np.int64), np.zeros(0)
     if len(covered):
         data = _Covered(source, covered)
-        reader = _settled_reader(model, data, rules, pooling, checked_sigma(sigma))
-        certificates: Any = certify(_ClassScores(model, reader, pooling), data, sigma, **certify_kwargs)
+        reader = _settled_reader(model, data, rules, pooling, checked)
+        certificates: Any = certify(_ClassScores(model, reader, pooling), data, sigma, noise=noise, **certify_kwargs)
         found = certificates.to_frame().sort_values("idx")
         predict, radius = found["predict"].to_numpy()[places], found["radius"].to_numpy()[places]
     classes = np.eye(len(rules.compiled.space.atoms), dtype=bool)
@@ -167,15 +178,23 @@ def certify_adherence(
     )
 
 
-def summarize_adherence(rows: pd.DataFrame, rules: RuleSet, sigma: float) -> pd.DataFrame:
+def summarize_adherence(
+    rows: pd.DataFrame, rules: RuleSet, sigma: float | None, noise: Deletion | None = None
+) -> pd.DataFrame:
     """Return, per rule, the share of its rows that is certified to obey at several radii."""
     radii = {name: found["radius"] for name, found in rows.groupby("rule")}
+    checked = checked_noise(sigma, noise)
+    if isinstance(checked, Deletion):
+        level, shown = {"deletion": checked.p}, {f"edits = {edits}": float(edits) for edits in _RADII_IN_EDITS}
+    else:
+        level = {"sigma": checked.sigma}
+        shown = {f"r = {share * checked.sigma:g}": share * checked.sigma for share in _RADII_IN_SIGMAS}
     return pd.DataFrame(
         {
             "rule": rule.name,
-            "sigma": float(sigma),
+            **level,
             "rows": len(own := radii.get(rule.name, pd.Series(dtype=float))),
-            **{f"r = {share * sigma:g}": (own >= share * sigma).mean() for share in _RADII_IN_SIGMAS},
+            **{column: (own >= radius).mean() for column, radius in shown.items()},
         }
         for rule in rules
     )

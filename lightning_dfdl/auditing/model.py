@@ -34,6 +34,8 @@ from lightning_dfdl.rules.records import read_field
 from lightning_dfdl.rules.rule import swept
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
 from lightning_dfdl.rules.targets import by_name, read_targets
+from lightning_dfdl.smoothing import Deletion
+from lightning_dfdl.smoothing.settings import checked_noise
 from lightning_dfdl.training.datamodule import augmenter_of
 from lightning_dfdl.training.patching.forwarding import own_hook
 
@@ -60,6 +62,7 @@ def audit(
     examples: int = 0,
     guard: bool = False,
     sigma: float | None = None,
+    noise: Deletion | None = None,
     certify_kwargs: Mapping[str, Any] | None = None,
 ) -> Audit:
     """Measure how well a model's own predictions follow each rule. The model is left as it was.
@@ -87,6 +90,7 @@ def audit(
         examples: How many of the worst raw rows, and of the worst pairs of a row and its edit, to keep for each rule.
         guard: Also measure how often ``Guard(rules)`` would step in on the real rows, and the task's figures then.
         sigma: Also certify adherence under this much noise, as ``certify_adherence`` does.
+        noise: The same under a ``Deletion``, for text and codes.
         certify_kwargs: Further arguments of ``certify``, such as ``n``.
 
     >>> import torch
@@ -113,7 +117,8 @@ def audit(
         raise SetupError(
             "With records=, counterfactuals need encode= or encode_batch=. Pass one, or counterfactuals=0."
         )
-    if sigma is not None:
+    if certifies := sigma is not None or noise is not None:
+        checked_noise(sigma, noise)
         _check_smoothable(rules, model, owner, forward)
     reader = OutputReader(rules.compiled.space, pooling, measuring=True)
     caller = Caller(model, owner, forward, samples, reader)
@@ -132,10 +137,12 @@ def audit(
         if result.examples is not None and isinstance(dataset, Subset) and dataset is not loader.dataset:
             result.examples["row"] = result.examples["row"].map(dataset.indices.__getitem__)
         certified = None
-        if sigma is not None:
+        if certifies:
             options = {"inputs": inputs, "target": target, "records": records, "pooling": pooling, "seed": seed}
-            rows = certify_adherence(model, dataset, rules, sigma=sigma, **{**options, **(certify_kwargs or {})})
-            certified = summarize_adherence(rows, rules, sigma)
+            rows = certify_adherence(
+                model, dataset, rules, sigma=sigma, noise=noise, **{**options, **(certify_kwargs or {})}
+            )
+            certified = summarize_adherence(rows, rules, sigma, noise)
     return dataclasses.replace(result, certified=certified, curves=curves, hardest=hardest)
 
 
