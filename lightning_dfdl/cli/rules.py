@@ -95,11 +95,11 @@ def check(
 
 
 def _shown(record: Any, other: Any, fields: Any) -> str:
-    """Return a record, or of a row of several fields those that differ from the other, or else the rule's own."""
+    """Return a record, or of a row of several fields those that differ from the other, and else the rule's own."""
     if not isinstance(record, dict):
         return str(record)
-    names = [name for name, value in record.items() if _value(value) != _value(other[name])]
-    names = [name for name in record if name in fields] if not names or len(names) > 8 else names
+    differing = [name for name, value in record.items() if _value(value) != _value(other[name])]
+    names = differing if differing and fields.keys() >= set(differing) else [name for name in record if name in fields]
     return "; ".join(f"{name}: {_value(record[name])}" for name in names or record)
 
 

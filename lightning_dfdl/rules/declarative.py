@@ -56,6 +56,8 @@ def fields_of_all(pieces: Iterable[object]) -> tuple[Field, ...] | None:
 
 def listed(values: Any, what: str) -> tuple[Any, ...]:
     """Return one value or several as a tuple whose order is the same in every process."""
+    if type(values) is list and values:
+        return tuple(values)
     if hasattr(values, "tolist"):
         values = values.tolist()
     if isinstance(values, set | frozenset):

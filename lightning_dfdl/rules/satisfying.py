@@ -22,6 +22,7 @@ from lightning_dfdl.rules.values import is_date, like, moment_of, number_of
 
 REACH = 0.2  # how far past a lone bound a number may land, as a share of the bound
 REACH_IN_DAYS = 90
+_SETTABLE = (Between, Compare, Equals, Missing, OneOf)
 _TRIES = 8
 _NONE = object()  # no value will do
 _OPPOSITES = {"yes": "no", "no": "yes", "y": "n", "n": "y", "true": "false", "false": "true", "0": "1", "1": "0"}
@@ -45,9 +46,7 @@ class _Span(NamedTuple):
 
 def can_satisfy(when: Any) -> bool:
     """Return whether a condition is made of comparisons, lists and ``Missing`` on named fields alone."""
-    return all(
-        type(leaf) in (Between, Compare, Equals, Missing, OneOf) and leaf.field is not None for leaf in leaves(when)
-    )
+    return all(type(leaf) in _SETTABLE and leaf.field is not None for leaf in leaves(when))
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ VERSION = 2
 OWN_SHEETS = ("help", "lists")  # those beside the rules in the starter workbook
 _VERSION_PROPERTY = "lightning-dfdl format"
 _MAX_COLUMNS, _MAX_ROWS, _MAX_CELL = 2_000, 1_048_576, 32_767
+_KINDS = {"n": "number", "d": "date", "e": "error"}
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 _UNCALCULATED = re.compile(
     rb"""<c r="([A-Z]+\d+)"(?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v\s*/>|<v></v>)?</c>"""
@@ -52,12 +53,6 @@ def _text(value: Any) -> str:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
-
-
-def _kind(cell: Any) -> str | None:
-    if cell.value is None or isinstance(cell.value, bool):
-        return None
-    return {"n": "number", "d": "date", "e": "error"}.get(cell.data_type)
 
 
 def _rows(worksheet: Any, path: StrPath) -> Iterator[Any]:
@@ -147,26 +142,25 @@ def _read(sheet: Sheet, worksheet: Any, xml: bytes, place: int, limits: Limits) 
         uncalculated.setdefault(top, set()).add(left - 1)
     spanning: dict[int, tuple[int, Any]] = {}
     for number, row in islice(enumerate(_rows(worksheet, path), 1), place + 1, None):
-        cells = dict(enumerate(row))
-        spanning = {column: span for column, span in spanning.items() if span[0] >= number}
-        spanning |= {column: (bottom, cells[column]) for column, bottom in merged.get(number, ()) if column in cells}
-        if not any(cell.value is not None for cell in row):
+        cells = {column: cell for column, cell in enumerate(row) if cell.value is not None}
+        if merged:
+            spanning = {column: span for column, span in spanning.items() if span[0] >= number}
+            spanning |= {left: (bottom, cells[left]) for left, bottom in merged.get(number, ()) if left in cells}
+        if not cells:
             if number in uncalculated:
                 message = "It holds formulas with no results. Open the workbook in a spreadsheet, and save it again."
                 sheet.problems.append(Problem(number, f"row {number}", message))
             continue
         cells |= {column: cell for column, (_, cell) in spanning.items()}
-        width = max(column for column, cell in cells.items() if cell.value is not None) + 1
-        if width > len(sheet.columns):
-            sheet.columns += named_columns([""] * width)[len(sheet.columns) :]
-        texts = [_text(cells[column].value) if column in cells else "" for column in range(width)]
-        if sheet.add(number, texts, limits.rows):
-            for column in range(len(sheet.columns)):
-                kind = _kind(cells[column]) if column in cells else None
-                if column in uncalculated.get(number, ()):
-                    kind = "formula"
-                if kind:
-                    sheet.typed[len(sheet.rows) - 1, column] = kind
+        texts, kinds = [""] * (max(cells) + 1), dict.fromkeys(uncalculated.get(number, ()), "formula")
+        for column, cell in cells.items():
+            texts[column] = _text(cell.value)
+            if cell.data_type in _KINDS:
+                kinds[column] = _KINDS[cell.data_type]
+        if len(texts) > len(sheet.columns):
+            sheet.columns += named_columns([""] * len(texts))[len(sheet.columns) :]
+        if sheet.add(number, texts, limits.rows) and kinds:
+            sheet.typed.update(((len(sheet.rows) - 1, column), kind) for column, kind in kinds.items())
     for texts in sheet.rows:
         texts.extend([""] * (len(sheet.columns) - len(texts)))
     if b"hidden=" in xml and (hidden := sorted(set(map(int, _HIDDEN_ROW.findall(xml))) & set(sheet.numbers))):
@@ -183,11 +177,13 @@ def _refuse_many_rows(path: StrPath, xml: bytes, limit: int) -> None:
 
 
 def _text_cell(worksheet: Any, text: str, number: int) -> Any:
+    if not text:
+        return None
     escaped = _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
     if len(escaped) > _MAX_CELL:
         raise DataError(f"Row {number} has a cell of over {_MAX_CELL:,} characters. Write a CSV file.")
-    cell = WriteOnlyCell(worksheet, escaped or None)
-    cell.data_type, cell.number_format = "s" if text else "n", "@"
+    cell = WriteOnlyCell(worksheet, escaped)
+    cell.data_type, cell.number_format = "s", "@"
     return cell
 
 

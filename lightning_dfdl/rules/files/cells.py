@@ -64,7 +64,7 @@ class Cells:
 
     def text(self, row: int, name: str) -> str:
         """Return a cell without the spaces around it."""
-        return self.raw(row, name).strip()
+        return self.sheet.rows[row][self._places[name]].strip() if name in self._places else ""
 
     def place(self, row: int) -> str:
         """Return what the file's writer calls a row."""

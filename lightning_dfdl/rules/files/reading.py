@@ -1,6 +1,8 @@
 """Reading a rule file of either format."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +34,19 @@ class RuleFile:
         return self.problems
 
 
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Reading makes millions of objects that all stay alive, and the collector would walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_collections()
 def read_rules(
     path: StrPath,
     labels: Sequence[str] | None,

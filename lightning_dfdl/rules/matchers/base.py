@@ -208,11 +208,15 @@ And, Or, Not = _And, _Or, _Not
 
 def leaves(when: Predicate) -> Iterator[Any]:
     """Yield the matchers and functions that a condition combines."""
-    if isinstance(when, And | Or):
-        for part in when.parts:
-            yield from leaves(part)
-    else:
-        yield from leaves(when.part) if isinstance(when, Not) else (when,)
+    waiting: list[Any] = [when]
+    while waiting:
+        part = waiting.pop()
+        if type(part) in (And, Or):
+            waiting += part.parts[::-1]
+        elif type(part) is Not:
+            waiting.append(part.part)
+        else:
+            yield part
 
 
 def with_leaves(when: Predicate, change: Callable[[Any], Predicate]) -> Predicate:

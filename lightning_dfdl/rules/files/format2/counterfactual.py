@@ -97,7 +97,7 @@ def generator_in_words(generator: Any, when: Any) -> str:
     if generator is None:
         return "other rows that match"
     if isinstance(generator, Satisfy):
-        fields = " and ".join(map(str, fields_of(generator) or ()))
+        fields = ", ".join(map(str, fields_of(generator) or ()))
         aim = "the rule applies" if generator.when == when else WhenWriter(in_words=True).text(generator.when)
         return f"{fields} set so that {aim}"
     field = (

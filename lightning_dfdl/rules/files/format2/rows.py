@@ -63,6 +63,7 @@ class _Reader:
         self._when = WhenReader(decimal_comma=self._comma, check=None if columns is None else _column_check(columns))
         self._then = ThenReader(labels, self._when.field, decimal_comma=self._comma)
         self._consequences = cache(self._read_then)
+        self._uncalculated = "formula" in sheet.typed.values()  # such a cell looks empty
 
     def question_notes(self) -> None:
         """A condition in a column that is not read would make its rule apply to more rows, so some are errors."""
@@ -103,7 +104,7 @@ class _Reader:
 
     def _read(self, row: int, name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
         text = self.cells.text(row, name)
-        if not text and not self.cells.sheet.typed:
+        if not text and not self._uncalculated:
             return default
         return self.cells.attempt(row, name, lambda: parse(text) if text else default, failed=_FAILED)
 

@@ -31,38 +31,36 @@ _SAME = {
     "\uff09": ")",
 }
 _BARE = re.compile(rf"(?!['\u2018]){_PLAIN}+")
-_STRAY = re.compile(rf"[\"\u201c\u201d\u201e{_SIGNS}]")
-_NUMERIC = re.compile(r"[+\-\u2212]?(?:[.$€£]?\d|inf\Z)")
+_KIND = re.compile(
+    r"(?P<NUMBER>[+\-\u2212]?(?:[.$€£]?\d|inf\Z))|(?P<QUOTED>[\"\u201c\u201e].|['\u2018].*['\u2019]\Z)"
+    rf"|(?P<SIGN>[\"\u201c\u201d\u201e{_SIGNS}])",
+    re.DOTALL,
+)
 _DESCRIBED = {"WORD": "a name or value", "NUMBER": "a number", "$END": "the end"}
 _TERMINALS = "\n%declare WORD NUMBER QUOTED\n?atom: WORD | NUMBER | QUOTED\n"
 
 
-class Word(NamedTuple):
-    """A word of a cell as it was typed, and which one it is, from 0."""
+class Word:
+    """A word of a cell.
 
-    typed: str
-    place: int
+    Attributes:
+        typed: The word as it was typed.
+        place: Which of the cell's words it is, from 0.
+        text: The word without its quotation marks.
+        numeric: Whether it starts as a number or a date does.
+    """
 
-    @property
-    def quoted(self) -> bool:
-        return _is_quoted(self.typed)
+    __slots__ = ("numeric", "place", "quoted", "text", "typed")
 
-    @property
-    def numeric(self) -> bool:
-        """Whether it starts as a number or a date does."""
-        return _NUMERIC.match(self.typed) is not None
-
-    @property
-    def text(self) -> str:
-        """The word without its quotation marks."""
-        if not self.quoted:
-            return self.typed
-        return self.typed[1:-1] if self.typed[0] in "'\u2018" else unquoted(self.typed)
+    def __init__(self, typed: str, place: int, kind: str | None = None) -> None:
+        self.typed, self.place, kind = typed, place, kind or _kind_of(typed)
+        self.quoted, self.numeric = kind == "QUOTED", kind == "NUMBER"
+        self.text = typed if not self.quoted else typed[1:-1] if typed[0] in "'\u2018" else unquoted(typed)
 
 
-def _is_quoted(typed: str) -> bool:
-    first = typed[0]
-    return len(typed) > 1 and (first in '"\u201c\u201e' or (first in "'\u2018" and typed[-1] in "'\u2019"))
+def _kind_of(typed: str) -> str:
+    found = _KIND.match(typed)
+    return str(found.lastgroup) if found else "WORD"
 
 
 class WordError(RuleError):
@@ -111,7 +109,9 @@ class Grammar:
         self._rules, self._hint = rules, hint
         self.keywords = frozenset(re.findall(r'"([^"]+)"', rules))
         self._parsed = lru_cache(20_000)(self._parse)
-        self._kind = lru_cache(20_000)(self._kind_of)
+        self._spellings = {word: word for word in self.keywords} | {
+            sign: same for sign, same in _SAME.items() if same in self.keywords
+        }
 
     @cached_property
     def _lark(self) -> Any:
@@ -122,14 +122,6 @@ class Grammar:
     @cached_property
     def _terminals(self) -> dict[str, str]:
         return {terminal.pattern.value: terminal.name for terminal in self._lark.terminals}
-
-    def _kind_of(self, typed: str) -> str:
-        plain = _SAME.get(typed) or typed.casefold()
-        if plain in self.keywords:
-            return plain
-        if _is_quoted(typed):
-            return "QUOTED"
-        return "SIGN" if _STRAY.match(typed) else "NUMBER" if _NUMERIC.match(typed) else "WORD"
 
     def _parse(self, shape: tuple[str, ...]) -> _Node | _Stuck:
         from lark import Token, UnexpectedToken
@@ -150,14 +142,14 @@ class Grammar:
         """Return what a reader makes of a cell. An error shows the cell, and points at the wrong word."""
         typed = _WORDS.findall(text)
         try:
-            shape = tuple(map(self._kind, typed))
+            shape = tuple([self._spellings.get(word.casefold()) or _kind_of(word) for word in typed])
             if len(shape) > MAX_NESTING:
                 _check_nesting(shape)
             tree = self._parsed(shape)
             if isinstance(tree, _Stuck):
                 raise WordError(self._complaint(typed, tree), tree.place)
             reader.length = len(typed)
-            return _evaluated(tree, typed, reader)
+            return _evaluated(tree, typed, shape, reader)
         except WordError as error:
             raise RuleError(f"{error}\n{_pointer(text, error.place)}") from None
 
@@ -173,7 +165,9 @@ class Grammar:
 
     def quoted(self, text: str, *, numeric: bool = True) -> str:
         """Return a name or value as it is read back. Without ``numeric``, one that looks like a number is quoted."""
-        bare = _BARE.fullmatch(text) and text.casefold() not in self.keywords and (numeric or not _NUMERIC.match(text))
+        bare = (
+            _BARE.fullmatch(text) and text.casefold() not in self.keywords and (numeric or _kind_of(text) != "NUMBER")
+        )
         return text if bare and not text.startswith("%") else '"' + text.replace('"', '""') + '"'
 
 
@@ -182,9 +176,9 @@ def _node(tree: Any) -> _Node:
     return _Node(str(tree.data), tuple(children))
 
 
-def _evaluated(node: _Node, typed: Sequence[str], reader: Any) -> Any:
+def _evaluated(node: _Node, typed: Sequence[str], shape: Sequence[str], reader: Any) -> Any:
     arguments = [
-        _evaluated(child, typed, reader) if isinstance(child, _Node) else Word(typed[child], child)
+        Word(typed[child], child, shape[child]) if isinstance(child, int) else _evaluated(child, typed, shape, reader)
         for child in node.children
     ]
     try:

@@ -29,7 +29,7 @@ from lightning_dfdl.rules.values import date_in
 
 RECORD = "it"  # the whole input, where it has no fields
 _RULES = """
-start: any                                          -> first
+?start: any
 ?any: all | all ("or" all)+                         -> any_of
 ?all: signed | signed ("and" signed)+               -> all_of
 ?signed: test | "(" any ")" | "not" signed          -> negated
@@ -115,7 +115,7 @@ class WhenReader:
                 return day
             if not re.fullmatch(r"\d{1,3}(\.\d{3})+(,\d+)?", word.text):
                 raise WordError(f"{word.text} is no date as 2024-03-31 is. Write the year first.", word.place)
-        return number(word._replace(typed=word.text or word.typed), decimal_comma=self._comma)
+        return number(Word(word.text, word.place) if word.quoted else word, decimal_comma=self._comma)
 
     def _is_bound(self, word: Word) -> bool:
         return (word.numeric and not re.search("[_a-df-zA-DF-Z]{2}", word.typed.removesuffix("inf"))) or (
@@ -130,11 +130,10 @@ class WhenReader:
             raise WordError("Write `is empty` for a cell with no value, or quote the word to mean itself.", word.place)
         return word.text
 
-    def first(self, matcher: Matcher) -> Matcher:
-        return matcher
-
     def _joined(self, kind: Any, parts: tuple[Matcher, ...]) -> Any:
-        return kind(parts) if self.length > _NESTED_UP_TO else reduce(lambda a, b: kind((a, b)), parts)
+        return (
+            kind(parts) if len(parts) == 2 or self.length > _NESTED_UP_TO else reduce(lambda a, b: kind((a, b)), parts)
+        )
 
     def any_of(self, *parts: Matcher) -> Any:
         return self._joined(Or, parts)
@@ -202,15 +201,13 @@ class WhenReader:
         """``1,2,3`` arrives as one word, and is a list unless it could be a number."""
         found = []
         for word in listed:
+            if word.quoted or "," not in word.typed:
+                found.append(word)
+                continue
             try:
-                pieces = (
-                    [word.typed]
-                    if word.quoted or "," not in word.typed
-                    else words.values(word.typed, decimal_comma=self._comma)
-                )
+                found += [Word(piece, word.place) for piece in words.values(word.typed, decimal_comma=self._comma)]
             except RuleError as error:
                 raise WordError(str(error), word.place) from None
-            found += [word._replace(typed=piece) for piece in pieces]
         return found
 
     def within(self, listed: list[Word]) -> Callable[[Field], Matcher]:
