@@ -15,7 +15,7 @@ from charset_normalizer import from_bytes
 from lightning_dfdl.errors import DataError, DFDLWarning
 
 StrPath = str | os.PathLike[str]
-# Left free, a detector misreads short sheets. A zero byte occurs in the wide forms of Unicode alone.
+# Left free, a detector misreads short sheets. Zero bytes are common in the wide forms of Unicode alone.
 _NARROW = ["utf_8", "utf_16", "cp1252"]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _UTF_8_AS_WESTERN = re.compile("[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac")
@@ -47,11 +47,14 @@ def read_text(path: StrPath, limit_mb: int | None = None, encoding: str | None =
             return data.decode(encoding).removeprefix("\ufeff")
         except (LookupError, ValueError) as error:
             raise DataError(f"{path} cannot be read as {encoding!r}: {error}. {_NAME_IT}") from None
-    allowed = _WIDE if b"\0" in data else _NARROW
+    allowed = _WIDE if 20 * data.count(0) > len(data) else _NARROW
     matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
     best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-    if best is None or "\0" in (text := str(best)):
+    if best is None:
         raise DataError(f"{path} is not a text file in Unicode or Windows-1252. {_NAME_IT}")
+    if "\0" in (text := str(best)):
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"{path} is not a text file: line {line} holds a zero byte. Remove it, or save it as UTF-8.")
     if best.encoding == "cp1252":
         _tell_of_western(path, text)
     return text.removeprefix("\ufeff")
@@ -96,8 +99,12 @@ def replacing(path: StrPath) -> Iterator[Path]:
 
 def write_text(path: StrPath, text: str) -> None:
     """Replace ``path`` atomically with UTF-8 text."""
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", newline="")
+    try:
+        with replacing(path) as scratch:
+            scratch.write_text(text, encoding="utf-8", newline="")
+    except UnicodeEncodeError as error:
+        broken = text[max(error.start - 20, 0) : error.end]
+        raise DataError(f"Cannot write {path}: the text {broken!a} ends in half a character. Remove that.") from None
 
 
 def check_version(found: object, supported: int, what: str) -> None:

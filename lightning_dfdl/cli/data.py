@@ -176,7 +176,8 @@ class _Column:
         self._dates = table.dates(self.texts, place) if some_dates else {}
         exact = any(isinstance(reader, Prefix) for reader in readers) or any(map(_lost_in_a_number, codes))
         counted = any(isinstance(reader, Between | Perturb) or hasattr(reader, "over") for reader in readers)
-        counted = counted or (compared and self._numbers is not None)
+        ordered = any(isinstance(reader, Compare) and reader.op not in ("==", "!=") for reader in readers)
+        counted = counted or ordered or (compared and self._numbers is not None)
         worded = exact or any(isinstance(reader, Contains | Regex) for reader in readers)
         worded = worded or not all(map(_is_number, codes)) or (bool(codes) and any(map(is_padded, self.texts)))
         parse: Callable[[str], Any]

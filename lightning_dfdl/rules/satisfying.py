@@ -221,10 +221,10 @@ def _span(demand: _Demand, record: dict[Field, Any], random: Random) -> _Span | 
 def _within(span: _Span, old: Any, random: Random) -> Any:
     """Draw a number or a date from a span."""
     known = [value for item in items(old) if not is_missing(value := _days(item) if span.dated else number_of(item))]
-    now = known[0] if known and math.isfinite(known[0]) else None
+    now = known[0] if known and abs(known[0]) < 1e300 else None
     low, high, _ = span
     ends = [end for end in (low, high) if math.isfinite(end)]
-    if not ends:
+    if not ends or max(map(abs, ends)) > 1e300:
         return _NONE
     round_ends = all(abs(end - round(end)) < 1e-9 * max(abs(end), 1) for end in ends)
     counts = isinstance(plain(old), int) or (round_ends and (now is None or now % 1 == 0))

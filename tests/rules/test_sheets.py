@@ -275,6 +275,7 @@ def test_counterfactuals(cells, generator):
     [
         ("when", "age betwen 1 and 2", "betwen", "Did you mean 'between'?"),
         ("when", "age < 18 adn debt > 0", "adn", "Did you mean 'and'?"),
+        ("when", "age < 18years", "18years", "not a number"),
         ("when", "age => 18", "=>", "cannot stand here"),
         ("when", "age > 18 and < 65", "<", "Expected"),
         ("when", "home owner = yes", "owner", "double quotes around a name"),

@@ -84,7 +84,7 @@ def matcher_cells(matcher: Any) -> dict[str, str]:
         Between: "between",
     }
     kind = kinds.get(type(matcher))
-    if kind is None or getattr(matcher, "dated", False) or (isinstance(matcher.field, int) and matcher.field < 0):
+    if kind is None or getattr(matcher, "dated", False) or parse_field(field_text(matcher.field)) != matcher.field:
         raise RuleError("a row of format 1 holds one plain matcher")
     if kind == "regex":
         value = matcher.pattern

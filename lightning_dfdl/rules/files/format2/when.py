@@ -118,9 +118,7 @@ class WhenReader:
         return number(Word(word.text, word.place) if word.quoted else word, decimal_comma=self._comma)
 
     def _is_bound(self, word: Word) -> bool:
-        return (word.numeric and not re.search("[_a-df-zA-DF-Z]{2}", word.typed.removesuffix("inf"))) or (
-            word.quoted and date_in(word.text) is not None
-        )
+        return word.numeric or (word.quoted and date_in(word.text) is not None)
 
     def _value(self, word: Word) -> str:
         """Return a value as text, which keeps a code whole. Only what cannot be a code is read as a number first."""
