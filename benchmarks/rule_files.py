@@ -13,6 +13,7 @@ from lightning_dfdl import DFDLError, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
 
+SUFFIXES = (".csv", ".json", ".yaml", ".xlsx")
 LABELS = [f"label_{number}" for number in range(100)]
 
 
@@ -43,12 +44,14 @@ def seconds(path: Path, *refusals: type[Exception]) -> float:
 
 
 def main() -> None:
-    draw, times = random.Random(0), {}
+    draw, times = random.Random(0), dict[str, float]()
     with tempfile.TemporaryDirectory() as name:
         typed = saved(Path(name, "typed.csv"), [row(number, draw) for number in range(100_000)])
-        for suffix in (".csv", ".json", ".yaml", ".xlsx"):
-            RuleSet.from_file(typed, LABELS).to_file(path := typed.with_name(f"rules{suffix}"))
-            times[f"100,000 rules, {suffix}"] = seconds(path)
+        rules, paths = RuleSet.from_file(typed, LABELS), [typed.with_name(f"rules{suffix}") for suffix in SUFFIXES]
+        for path in paths:
+            rules.to_file(path)
+        del rules
+        times |= {f"100,000 rules, {path.suffix}": seconds(path) for path in paths}
         for case, cell in (("a cell of 10 MB", "a = 1 or " * 1_111_111), ("4,000 brackets", "(" * 4000)):
             times[f"refusing {case}"] = seconds(saved(typed, [["r", cell, "", LABELS[0], ""]]), DFDLError)
     print_table(pd.DataFrame(times.items(), columns=["case", "processor seconds"]))

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import combinations, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_dfdl.auditing.coverage import Clashes
 from lightning_dfdl.auditing.preview import Sampler
 from lightning_dfdl.errors import RuleError
 from lightning_dfdl.rules import Always, Rule, RuleSet, Satisfy
@@ -40,23 +40,19 @@ class Contradictions:
 
     def __init__(self, rules: RuleSet) -> None:
         self._rules, self._compiled = rules, rules.compiled
-        kinds: dict[Any, int] = {}
-        # Rules that demand the same are judged once, as the first of them.
-        self._kinds = [kinds.setdefault(terms, number) for number, terms in enumerate(rules.compiled.terms)]
-        self._agree = cache(lambda *numbers: rules.compiled.agree(numbers))
-
-    def _clash(self, first: int, second: int) -> bool:
-        return not self._agree(self._kinds[first], self._kinds[second])
+        self._clashes = Clashes(rules)
+        self._clash = self._clashes.between
 
     def impossible(self) -> list[Rule]:
         """Return the rules that no prediction obeys, even alone."""
-        return [rule for number, rule in enumerate(self._rules) if self._clash(number, number)]
+        several = (number for number, terms in enumerate(self._compiled.terms) if len(terms) > 1)
+        return [self._rules[number] for number in several if not self._compiled.agree([number])]
 
     def _pairs(self, numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
         """Yield the pairs among some rules that clash, without trying those that demand the same."""
         groups: dict[int, list[int]] = {}
         for number in numbers:
-            groups.setdefault(self._kinds[number], []).append(number)
+            groups.setdefault(self._clashes.kinds[number], []).append(number)
         for first, second in islice(combinations(groups, 2), 10 * PAIRS_TRIED):
             if self._clash(first, second):
                 yield from ((min(pair), max(pair)) for pair in product(groups[first], groups[second]))
@@ -66,7 +62,7 @@ class Contradictions:
         matched = zip(records, row_numbers, strict=True)
         counts: Counter[tuple[int, int]] = Counter()
         for numbers, rows in Counter(tuple(self._compiled.matches(row, f"data row {n}")) for row, n in matched).items():
-            counts.update(dict.fromkeys(self._pairs(numbers), rows))
+            counts.update(dict.fromkeys(islice(self._pairs(self._clashes.among(numbers)), PAIRS_TRIED), rows))
         rules = self._rules
         return [Contradiction(rules[a], rules[b], count, len(records), False) for (a, b), count in counts.most_common()]
 

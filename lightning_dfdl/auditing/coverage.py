@@ -43,18 +43,31 @@ def label_counts(rules: RuleSet, tally: Tally, targets: Targets, rows: Ints, num
 
 
 class Clashes:
-    """Which rules contradict each other. Rules that say the same are one kind, and each two kinds are tried once."""
+    """Which rules contradict each other. Rules that say the same are one kind, and each two kinds are tried once.
+
+    Attributes:
+        kinds: For each rule, the first that says the same.
+    """
 
     def __init__(self, rules: RuleSet) -> None:
         firsts: dict[Any, int] = {}
         self._agree = rules.compiled.agree
-        self._kinds = [firsts.setdefault(terms, number) for number, terms in enumerate(rules.compiled.terms)]
+        self.kinds = [firsts.setdefault(terms, number) for number, terms in enumerate(rules.compiled.terms)]
         self._agreeing: defaultdict[int, int] = defaultdict(int)  # for each kind, a bit for each other kind
         self._clashing: defaultdict[int, int] = defaultdict(int)
 
+    def between(self, first: int, second: int) -> bool:
+        """Return whether no prediction could obey two rules together."""
+        one, other = self.kinds[first], self.kinds[second]
+        if not (self._agreeing[one] | self._clashing[one]) >> other & 1:
+            known = self._agreeing if self._agree([one, other]) else self._clashing
+            known[one] |= 1 << other
+            known[other] |= 1 << one
+        return bool(self._clashing[one] >> other & 1)
+
     def among(self, matched: Sequence[int]) -> list[int]:
         """Return those of the rules that no prediction could obey together with one of the others."""
-        kinds = sorted({self._kinds[number] for number in matched})
+        kinds = sorted({self.kinds[number] for number in matched})
         if len(kinds) < 2:
             return []
         present = sum(1 << kind for kind in kinds)
@@ -63,11 +76,8 @@ class Clashes:
         for kind in untried:
             self._agreeing[kind] |= present if all_agree else 1 << kind
             while (left := present & ~self._agreeing[kind]) and not self._clashing[kind] & present:
-                other = left.bit_length() - 1
-                known = self._agreeing if self._agree([kind, other]) else self._clashing
-                known[kind] |= 1 << other
-                known[other] |= 1 << kind
-        return [number for number in matched if self._clashing[self._kinds[number]] & present]
+                self.between(kind, left.bit_length() - 1)
+        return [number for number in matched if self._clashing[self.kinds[number]] & present]
 
 
 def coverage(

@@ -1,14 +1,14 @@
 """What ``dfdl rules check`` prints of rules that could be read."""
 
+import sys
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 from lightning_dfdl.auditing import coverage
 from lightning_dfdl.auditing.contradictions import Contradiction, Contradictions, example_of
 from lightning_dfdl.auditing.preview import Sampler
 from lightning_dfdl.cli.data import DataTable
-from lightning_dfdl.cli.options import note
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.reporting.terminal import print_table, printable
 from lightning_dfdl.rules import Between, Rule, RuleSet, Satisfy
@@ -29,12 +29,10 @@ def read_back(rules: RuleSet, table: DataTable | None) -> None:
         print(printable(f"{rule.name}: {said}{source}\n    Counterfactuals: {counterfactuals_in_words(rule)}."))
 
 
-def _warn(messages: Iterable[str]) -> int:
+def _warn(messages: Iterable[str], heading: str = "Warning") -> int:
     shown = list(islice(messages, SHOWN + 1))
-    for message in shown[:SHOWN]:
-        note(f"Warning: {message}")
-    if len(shown) > SHOWN:
-        note("Warning: there are more like these.")
+    for message in [*shown[:SHOWN], *["there are more like these."] * (len(shown) > SHOWN)]:
+        print(printable(f"{heading}: {message}"), file=sys.stderr if heading == "Warning" else sys.stdout)
     return len(shown[:SHOWN])
 
 
@@ -52,7 +50,7 @@ def _told(found: Contradiction) -> str:
     first, second, count, total, made = found
     among = f"the counterfactuals of {first.name!r} ({count:,} of {total:,})" if made else f"the rows ({count:,})"
     share = f"{count / total:.0%}" if 200 * count > total else "under 1%"
-    return f"rules {first.name!r} and {second.name!r} conflict on {share} of {among}. {_outcome(first, second)}"
+    return f"rules {first.name!r} and {second.name!r} disagree on {share} of {among}. {_outcome(first, second)}"
 
 
 def _foretold(first: Rule, second: Rule, values: dict[Any, Any] | None) -> str:
@@ -61,7 +59,7 @@ def _foretold(first: Rule, second: Rule, values: dict[Any, Any] | None) -> str:
         for name, value in (values or {}).items()
     )
     where = f", such as one with {', '.join(shown)}" if values else ""
-    return f"rules {first.name!r} and {second.name!r} conflict on a row that meets both{where}. " + _outcome(
+    return f"rules {first.name!r} and {second.name!r} disagree on a row that meets both{where}. " + _outcome(
         first, second
     )
 
@@ -83,7 +81,7 @@ def check_alone(rules: RuleSet) -> int:
     warnings = _warn(
         f"no values were found for which rule {name!r} applies. Is an `and` meant as `or`?" for name in empty
     )
-    return warnings + _warn(_foretold(*found) for found in Contradictions(rules).foreseeable())
+    return warnings + _warn(starmap(_foretold, Contradictions(rules).foreseeable()), "Conflict")
 
 
 def refuse_the_impossible(rules: RuleSet) -> None:
@@ -112,5 +110,5 @@ def check_against(rules: RuleSet, table: DataTable, seed: int) -> int:
         for value, column, values in table.absent_values(rule)
     )
     search, sampler = Contradictions(rules), Sampler(rules, table.records, table.numbers, seed)
-    warnings += _warn(map(_told, search.on_rows(table.records, table.numbers)))
-    return warnings + _warn(map(_told, search.on_counterfactuals(sampler)))
+    warnings += _warn(map(_told, search.on_rows(table.records, table.numbers)), "Conflict")
+    return warnings + _warn(map(_told, search.on_counterfactuals(sampler)), "Conflict")

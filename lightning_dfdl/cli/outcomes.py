@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from lightning_dfdl.cli.options import note
@@ -52,7 +52,9 @@ class Outcomes:
         table, found = self._table, dict[str, Any].fromkeys(("targets", "predictions", "groups"))
         if self._label is not None:
             found["targets"] = table.cells(self._label, self._reader(space, predicted=False), ["date"])
-        if len(self._predictions) == 1:
+        if len(self._predictions) == 1 and space.binary and self._holds_scores(self._predictions[0], space):
+            found["predictions"] = table.cells(self._predictions[0], partial(self._score, space))
+        elif len(self._predictions) == 1:
             found["predictions"] = table.cells(self._predictions[0], self._reader(space, predicted=True), ["date"])
         elif self._predictions:
             found["predictions"] = self._scores(space)
@@ -107,6 +109,20 @@ class Outcomes:
         number = math.nan if not text or text == "none" or _NOTHING.fullmatch(text) else self._table.number(text)
         return number if math.isfinite(number) else None
 
+    def _holds_scores(self, place: int, space: OutputSpace) -> bool:
+        """Return whether a column holds the second of two labels' probability, and not labels."""
+        try:
+            numbers = {text: self._number(text) for text in set(self._table.texts(place))}
+        except DataError:
+            return False
+        return any(number is not None and number % 1 and text not in space.atoms for text, number in numbers.items())
+
+    def _score(self, space: OutputSpace, text: str) -> float | None:
+        number = self._number(text)
+        if number is not None and not 0 <= number <= 1 and not (space.declared and space.outputs == "logits"):
+            raise DataError(f"{text} is not a probability. Give the model's scores from 0 to 1.")
+        return number
+
     def _scores(self, space: OutputSpace) -> list[Any]:
         if len(self._predictions) != len(space.labels):
             raise DataError(
@@ -114,14 +130,8 @@ class Outcomes:
                 "Give one column, or one per label."
             )
 
-        def probability(text: str) -> float | None:
-            number = self._number(text)
-            if number is not None and not 0 <= number <= 1:
-                raise DataError(f"{text} is not a probability. Give the model's scores from 0 to 1.")
-            return number
-
         order = columns_of_labels([self._table.columns[place] for place in self._predictions], space.labels)
-        columns = [self._table.cells(self._predictions[place], probability) for place in order]
+        columns = [self._table.cells(self._predictions[place], partial(self._score, space)) for place in order]
         return [None if None in row else list(row) for row in zip(*columns, strict=True)]
 
 

@@ -203,7 +203,13 @@ class DrawFrom:
 def as_rows(table: Any) -> Any:
     """Return records that index by position. A DataFrame's rows become dicts, each column keeping its type."""
     if hasattr(table, "iloc"):
-        return table.to_dict("records") if table.ndim == 2 else table.tolist()
+        if table.ndim == 1:
+            return list(table.to_numpy()) if table.dtype == np.float32 else table.tolist()
+        rows = table.to_dict("records")
+        for name, values in table.items():  # as a Python number, a single-precision 37.8 would be under 37.8
+            for row, value in zip(rows, values.to_numpy(), strict=True) if values.dtype == np.float32 else ():
+                row[name] = value
+        return rows
     return table if hasattr(table, "__getitem__") else list(table)
 
 

@@ -20,6 +20,8 @@ def _by_attribute(record: Any, field: Field) -> bool:
 
 def read_field(record: Any, field: Field) -> Any:
     """Return a field by key, index or attribute. ``None`` means the record itself, as does ``"text"`` in a text."""
+    if type(record) is dict and field is not None and field in record:
+        return record[field]
     if field is None or (field == TEXT and isinstance(record, str)):
         return record
     try:
@@ -108,8 +110,8 @@ def is_missing(value: Any) -> bool:
 
 def items(value: Any) -> Sequence[Any]:
     """Return the plain values that a field holds: one, or those of its list. ``None`` and NaN are no value."""
-    if type(value) is str:
-        return (value,)
+    if type(value) in (str, int, float, bool):
+        return (value,) if value == value else ()
     value = plain(value)
     if isinstance(value, Mapping):
         raise RuleError(f"The record has several fields, so the matcher needs one. {suggest('', value)}")

@@ -8,7 +8,6 @@ import pytest
 from lightning_dfdl import DFDLError, errors
 from lightning_dfdl.cli.outcomes import columns_of_labels
 from lightning_dfdl.cli.workspace import open_workspace
-from tests.cli.test_expert import dfdl  # noqa: F401
 from tests.rules.test_files import saved, text
 
 
@@ -51,7 +50,7 @@ def test_which_other_cells_are_equal(value, equal, others):
 
 @pytest.mark.parametrize("labels", [[], ["--labels", "aspirin,none"]])
 @pytest.mark.parametrize("junk", ["NaN", "nan", "None", "inf", "#N/A", "<NA>", "null"])
-def test_junk_obeys_nothing(dfdl, junk, labels):  # noqa: F811
+def test_junk_obeys_nothing(dfdl, junk, labels):
     text("field,match,value,then\nage,between,< 18,never aspirin")
     table = text(f"age,prediction\n70,aspirin\n5,none\n5,{junk}\n5,{junk}\n5,{junk}", "data.csv")
     printed = dfdl("audit", "rules.csv", "--data", table, *labels)
@@ -59,7 +58,7 @@ def test_junk_obeys_nothing(dfdl, junk, labels):  # noqa: F811
 
 
 @pytest.mark.parametrize("junk", ["tensor(1)", "TimeoutError: 30 s", "[0.2 0.8]", "['aspirin' 'iron']"])
-def test_a_printed_object_never_becomes_a_label(dfdl, junk):  # noqa: F811
+def test_a_printed_object_never_becomes_a_label(dfdl, junk):
     text("field,match,value,then\nage,between,< 18,never aspirin")
     assert "B2 (prediction)" in dfdl(
         "audit", "rules.csv", "--data", text(f"age,prediction\n5,{junk}", "d.csv"), status=2
@@ -67,7 +66,7 @@ def test_a_printed_object_never_becomes_a_label(dfdl, junk):  # noqa: F811
 
 
 @pytest.mark.parametrize("name", ["data.csv", "data.parquet"])
-def test_lists_as_pandas_saves_them(dfdl, name):  # noqa: F811
+def test_lists_as_pandas_saves_them(dfdl, name):
     text("field,match,value,then\nage,between,< 18,never aspirin")
     frame = pd.DataFrame({"age": 5, "prediction": [["aspirin", "iron"], ["iron"], [], ["aspirin"]]})
     frame.to_csv("data.csv")
@@ -97,13 +96,13 @@ def test_columns_that_cannot_be_tied_are_refused(columns):
 
 
 @pytest.mark.parametrize("labels", [[], ["--labels", "ham,spam"]])
-def test_swapped_columns_do_not_pass(dfdl, labels):  # noqa: F811
+def test_swapped_columns_do_not_pass(dfdl, labels):
     text("match,value,then\ncontains,prize,spam")
     columns = ["--data", text("text,p_spam,p_ham\nprize,0.1,0.9", "d.csv"), "--prediction", "p_spam"]
     assert "adherence: 0.000" in dfdl("audit", "rules.csv", *columns, "--prediction", "p_ham", *labels)
 
 
-def test_wrong_labels_cost_few_searches(dfdl, monkeypatch):  # noqa: F811
+def test_wrong_labels_cost_few_searches(dfdl, monkeypatch):
     searched = []
     monkeypatch.setattr(errors, "suggest", lambda name, known: searched.append(name) or "Did you mean it?")
     text("match,value,then\ncontains,x,a")
@@ -112,8 +111,14 @@ def test_wrong_labels_cost_few_searches(dfdl, monkeypatch):  # noqa: F811
     assert len(searched) == 50
 
 
-def test_an_encoding_leaves_the_unicode_file_alone(dfdl):  # noqa: F811
+def test_an_encoding_leaves_the_unicode_file_alone(dfdl):
     text("match,value,then\ncontains,приз,spam")
     table = saved([["text"], ["приз"]], "data.csv", "cp1251")
     assert "holds 'ïðèç'" in dfdl("rules", "check", "rules.csv", "--data", table)
     assert " 1 1.000 " in dfdl("rules", "check", "rules.csv", "--data", table, "--encoding", "cp1251")
+
+
+def test_one_column_of_probabilities_measures_a_floor(dfdl):
+    text("when,then\nage < 18,spam at least 30%")
+    table = text("age,prediction\n5,0.35\n5,0.25\n5,1\n5,NaN", "data.csv")
+    assert "adherence: 0.500" in dfdl("audit", "rules.csv", "--data", table, "--labels", "ham,spam")

@@ -2,14 +2,12 @@
 
 import csv
 import datetime
-import sys
 from pathlib import Path
 
 import openpyxl
 import pytest
 
 from lightning_dfdl.auditing import Audit
-from lightning_dfdl.cli.main import main
 from tests.rules.test_files import saved, text
 
 RULES = """name,field,match,value,then,counterfactual,source
@@ -27,20 +25,9 @@ DATA = [
 ]
 
 
-@pytest.fixture
-def dfdl(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+@pytest.fixture(autouse=True)
+def rule_file(scratch_folder):
     text(RULES)
-
-    def call(*words, status=0):
-        monkeypatch.setattr(sys, "argv", ["dfdl", *words])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed
-        return " ".join((printed.out + printed.err).split())
-
-    return call
 
 
 def data_workbook(rows):

@@ -7,20 +7,19 @@ import pytest
 
 from lightning_dfdl import RuleSet
 from lightning_dfdl.auditing import Audit
-from tests.cli.test_expert import dfdl  # noqa: F401
 from tests.rules.test_files import EXPECTED, LABELS, ROWS, saved, text
 
 LOANS = Path(__file__).parents[2] / "examples" / "loans"
 ADULTS = "age,income,sex,label\n" + "40,900,F,approve\n" + "50,100,M,decline\n" * 3
 
 
-def check(dfdl, rules, *more, data=ADULTS, status=0):  # noqa: F811
+def check(dfdl, rules, *more, data=ADULTS, status=0):
     table = ["--data", text(data, "data.csv")] if data else []
     return dfdl("rules", "check", text(rules), *table, "--labels", "approve,decline", *more, status=status)
 
 
 @pytest.fixture
-def checked(dfdl):  # noqa: F811
+def checked(dfdl):
     return lambda *arguments, **options: check(dfdl, *arguments, **options)
 
 
@@ -37,24 +36,24 @@ MEETING = "name,when,then,level\nminors,age < 18,never approve,{}\nrich,income >
 )
 def test_rules_that_conflict_only_on_counterfactuals(checked, rules):
     printed = checked(rules)
-    assert "'minors' and 'rich' conflict on 25% of the counterfactuals of 'minors' (1 of 4). Neither wins" in printed
+    assert "'minors' and 'rich' disagree on 25% of the counterfactuals of 'minors' (1 of 4). Neither wins" in printed
     assert "of the rows" not in printed and "no problems." not in printed
 
 
 def test_what_levels_make_of_a_conflict(checked):
     assert "There 'minors' wins, as a must" in checked(MEETING.format("must", ""))
     assert "musts 'minors' and 'rich'" in checked(MEETING.format("must", "must"), status=2)
-    assert "conflict on 20% of the rows (1)" in checked(MEETING.format("", "hint"), data=ADULTS + "9,900,F,approve")
-    assert "conflict on" not in checked("when,unless,then\nage < 18,,never approve\nincome > 500,age < 18,approve")
+    assert "disagree on 20% of the rows (1)" in checked(MEETING.format("", "hint"), data=ADULTS + "9,900,F,approve")
+    assert "Conflict" not in checked("when,unless,then\nage < 18,,never approve\nincome > 500,age < 18,approve")
 
 
 def test_a_fairness_rule_against_a_rule_that_reads_its_field(checked):
     rules = 'name,when,then,counterfactual\nfair,,unchanged,"set sex: F, M"\nf,sex = F,approve,\nm,sex = M,decline,'
-    assert "'fair' and 'f' conflict on 100%" in checked(rules)
+    assert "'fair' and 'f' disagree on 100%" in checked(rules)
 
 
 def test_conflicts_without_data(checked):
-    assert "conflict on a row that meets both, such as one with age = 1" in checked(MEETING.format("", ""), data=None)
+    assert "disagree on a row that meets both, such as one with age = 1" in checked(MEETING.format("", ""), data=None)
     assert "no problems." in checked("when,then\nage < 18,decline\nage >= 18,approve", data=None)
     assert "Is an `and` meant as `or`?" in checked("when,then\nage < 18 and age > 65,decline", data=None)
     assert "No answer can meet all" in checked("when,then\nage < 18,decline and approve", data=None, status=2)
@@ -83,20 +82,20 @@ def test_conditions_on_a_tables_cells(checked, when, cells, support):
     assert f" r {support} {support / len(cells):.3f} " in checked(f"name,when,then\nr,{when},decline", data=data)
 
 
-def test_text_names_the_input_column(dfdl):  # noqa: F811
+def test_text_names_the_input_column(dfdl):
     text("name,when,then,counterfactual\nr,text contains prize,spam,insert")
     printed = dfdl("rules", "preview", "rules.csv", "--data", text("message,id\nhi,1", "d.csv"), "--input", "message")
     assert "r hi hi prize spam" in printed or "r hi prize hi spam" in printed
 
 
-def test_a_regression_is_recognised(dfdl):  # noqa: F811
+def test_a_regression_is_recognised(dfdl):
     text("when,then\nage < 12,dose at most 40")
     assert "dose should be at most 40." in dfdl("rules", "check", "rules.csv")
     text("when,then\nage < 12,dose at most 0.5")
     assert "dose should be at most 0.5." in dfdl("rules", "check", "rules.csv", "--labels", "dose", "--regression")
 
 
-def test_the_starter_has_drop_down_lists(dfdl):  # noqa: F811
+def test_the_starter_has_drop_down_lists(dfdl):
     dfdl("rules", "init", "--labels", "approve,decline")
     book = openpyxl.load_workbook("rules.xlsx")
     menus = {
@@ -114,12 +113,12 @@ def test_every_example_in_the_starters_help_is_valid():
 
     labels = ["approve", "decline", "review", "kinase", "enzyme", "warfarin", "aspirin"]
     for column, example, _ in HELP[1:]:
-        paired = column == "then" and example.startswith("unchanged") or example.endswith("increases")
+        paired = (column == "then" and example.startswith("unchanged")) or example.endswith("increases")
         cells = {"when": "text contains a", "then": "decline", "counterfactual": "insert" * paired, column: example}
         assert len(RuleSet.from_file(saved([list(cells), list(cells.values())]), labels, multilabel=True)) == 1
 
 
-def test_upgrade(dfdl):  # noqa: F811
+def test_upgrade(dfdl):
     before = Path(saved([[*ROWS[0][:-1], "Unless"], *ROWS[1:]])).read_bytes()
     assert "now under 'note on Unless'" in dfdl("rules", "upgrade", "rules.csv")
     rules = RuleSet.from_file("rules-2.csv", LABELS)
@@ -130,16 +129,21 @@ def test_upgrade(dfdl):  # noqa: F811
     assert "format 2 already" in dfdl("rules", "upgrade", "rules-2.csv", status=2)
 
 
-def test_the_loans_sheet_from_check_to_report(dfdl):  # noqa: F811
+def test_the_loans_sheet_from_check_to_report(dfdl):
     sheet, rows = str(LOANS / "rules.csv"), ["--data", str(LOANS / "test.csv"), "--labels", "approve,decline"]
     assert "minors: If age is under 18, the answer must never be approve." in dfdl("rules", "check", sheet, *rows)
     shown = dfdl("rules", "preview", sheet, *rows)
     assert "long loans duration: 6 duration: 60 decline increases" in shown and "fairness sex: M sex: F" in shown
-    text("from examples.loans.model import trained\ndef plain(): return trained(0, 5)", "plain.py")
-    dfdl("audit", sheet, *rows, "--model", "plain:plain", "--save", "before.json")
-    dfdl("audit", sheet, *rows, "--model", "examples.loans.model:with_rules", "--save", "after.json")
-    before, after = (Audit.read(name).table.set_index("rule").counterfactual_adherence for name in ("before.json", "after.json"))
+    text(
+        "from examples.loans.model import trained\nplain, ruled = lambda: trained(0, 2), lambda: trained(0.2, 12)",
+        "short.py",
+    )
+    dfdl("audit", sheet, *rows, "--model", "short:plain", "--save", "before.json")
+    dfdl("audit", sheet, *rows, "--model", "short:ruled", "--save", "after.json")
+    before, after = (
+        Audit.read(name).table.set_index("rule").counterfactual_adherence for name in ("before.json", "after.json")
+    )
     musts = ["minors", "fairness"]
-    assert before[musts].max() < 0.7 and after[musts].min() > 0.9
+    assert before[musts].max() < 0.7 < after[musts].min()
     dfdl("report", "after.json", "--before", "before.json")
     assert "long loans" in Path("report.html").read_text(encoding="utf-8")

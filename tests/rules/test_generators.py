@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_dfdl import Rule
-from lightning_dfdl.rules import DrawFrom, InsertWord, Perturb, SetField, SwapWithin
+from lightning_dfdl.rules import Between, DrawFrom, InsertWord, Perturb, SetField, SwapWithin
+from lightning_dfdl.rules.generators import as_rows
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ def test_perturb_keeps_the_type_and_has_its_scale(zeros):
 
 def test_perturb_keeps_whole_numbers_whole():
     assert type(Perturb(3, "age")({"age": 40}, np.random.default_rng(0))["age"]) is int
+
+
+def test_the_rows_of_a_frame_keep_single_precision():
+    frame = pd.DataFrame({"heat": np.float32([37.8, 37.7]), "n": [1, 2]})
+    assert [Between(37.8, field="heat")(row) for row in as_rows(frame)] == [True, False]
+    assert [Between(37.8)(value) for value in as_rows(frame.heat)] == [True, False]
 
 
 def test_which_rows_a_rule_reaches_by_default():

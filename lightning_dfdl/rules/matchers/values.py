@@ -172,13 +172,14 @@ class Between(FieldMatcher):
         try:
             if not include_low:
                 vars(self)["low"] = _next(self.low)
-            ordered = self.low <= self.high if not self.dated else self._moments[0] <= self._moments[1]
+            dated = isinstance(self.low, date) or isinstance(self.high, date)
+            ordered = self._moments[0] <= self._moments[1] if dated else self.low <= self.high
         except (TypeError, OverflowError):
             raise RuleError(f"The bounds are {self.low!r} and {self.high!r}. Give two numbers or two dates.") from None
         if not ordered:
             raise RuleError(f"The range from {self.low} to {self.high} is empty. Put the lower bound first.")
 
-    @property
+    @cached_property
     def dated(self) -> bool:
         """Whether the bounds are dates."""
         return isinstance(self.low, date) or isinstance(self.high, date)
@@ -225,6 +226,8 @@ class Between(FieldMatcher):
         return float(low), float(high)
 
     def _holds(self, value: Any) -> bool:
+        if type(value) in (int, float) and not self.dated:
+            return bool(self.low <= value < self.high or (self.include_high and value == self.high))
         if self.dated:
             low, high = self._moments
             found = [moment for moment in map(moment_of, items(value)) if moment is not None]
@@ -296,6 +299,8 @@ class Compare(Matcher):
         return all(texts) and test(*texts)
 
     def _holds(self, left: Any, right: Any) -> bool:
+        if type(left) in (int, float) and type(right) in (int, float):
+            return bool(OPERATORS[self.op](float(left), self.factor * right))
         return any(self._pair(first, second) for first in items(left) for second in items(right))
 
     def __call__(self, record: Any) -> bool:
