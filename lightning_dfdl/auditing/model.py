@@ -29,6 +29,7 @@ from lightning_dfdl.data.sources import Source
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
+from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Predictions
 from lightning_dfdl.rules.records import read_field
 from lightning_dfdl.rules.rule import swept
@@ -101,6 +102,7 @@ def audit(
     0.75
     """
     check_rules(rules)
+    check_whole_rows(rules, "the audit", "Leave the rule out.")
     check_confidence(confidence)
     if counterfactuals < 0 or examples < 0 or seed < 0:
         raise SetupError("counterfactuals, examples and seed must be 0 or more. Correct the negative one.")

@@ -11,6 +11,7 @@ from lightning_dfdl.auditing.evidence import Evidence, rows_at_once
 from lightning_dfdl.auditing.result import Audit
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.rules.generators import as_rows
+from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Predictions
 from lightning_dfdl.rules.records import plain
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
@@ -88,6 +89,7 @@ def audit_predictions(
     0.5
     """
     check_rules(rules)
+    check_whole_rows(rules, "audit_predictions", "Use audit(model, loader, rules).")
     check_confidence(confidence)
     records, space = as_rows(records), rules.compiled.space
     index = index_of(rules, records, row_numbers)

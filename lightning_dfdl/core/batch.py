@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_dfdl.core.containers import to_device, zipped
+from lightning_dfdl.core.positions import Positions, Shape
 from lightning_dfdl.rules.predictions import Floats, Ints
 from lightning_dfdl.rules.targets import Targets
 
@@ -31,6 +32,7 @@ class RuleBatch:
         recollate: Builds the batch of some tries, one a row, where the tries differ in shape.
         real: Where the collate function blends rows, as Mixup does, the real batch without that.
         real_targets: The real batch's labels, where ``mix`` has replaced some.
+        positions: For one answer a token, time step or pixel: those that each entry covers, and their labels.
 
     >>> import numpy as np
     >>> made = RuleBatch(torch.zeros(4, 2), 4, rows=np.array([0, 3]), rules=np.array([0, 0]), weights=np.ones(2))
@@ -50,6 +52,21 @@ class RuleBatch:
     recollate: Callable[[list[int]], Any] | None = None
     real: Any = None
     real_targets: Targets | None = None
+    positions: Positions | None = None
+
+    def shape(self, attempt: int = 0) -> Shape:
+        """Return the number of rows or, with positions, the (rows, *positions) of ``batch`` or a further try."""
+        return self.size if self.positions is None else self.positions.tries[attempt].shape
+
+    @property
+    def shape_before(self) -> Shape:
+        """The same for ``before``."""
+        return self.size if self.positions is None else self.positions.before.shape
+
+    @property
+    def real_shape(self) -> Shape:
+        """The same for the real batch."""
+        return self.size if self.positions is None else self.positions.real.shape
 
     def map(self, function: Callable[[Any], Any]) -> "RuleBatch":
         """Return a copy with a function applied to each batch that it holds."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_dfdl.core.axes import CONVOLUTIONS, resized_from
 from lightning_dfdl.core.hooks import leading_to
 from lightning_dfdl.core.outputs import scores_in
 from lightning_dfdl.errors import SetupError, suggest
@@ -77,6 +78,17 @@ def _linear_maps(calls: Sequence[Call]) -> list[_Map]:
     ]
 
 
+def _with_convolutions(maps: Sequence[_Map], calls: Sequence[Call]) -> list[_Map]:
+    """At each position, a convolution is a linear map too."""
+    linear = {id(own.call): own for own in maps}
+    return [
+        linear.get(id(call))
+        or _Map(call, call.module.in_channels, call.module.out_channels, call.module.weight.requires_grad)
+        for call in calls
+        if id(call) in linear or (call.hooked and isinstance(call.module, CONVOLUTIONS))
+    ]
+
+
 def _ends(maps: Sequence[_Map]) -> list[_Map]:
     """Return the maps that feed no later one. One that reads what an earlier one read starts another branch."""
     first_reader: dict[int, int] = {}
@@ -96,9 +108,11 @@ def _leads_to(first: _Map, others: Sequence[_Map]) -> bool:
     return output.grad_fn is not None and any(leading_to(other, [output]) for other in later)
 
 
-def last_layer(calls: Sequence[Call], model: nn.Module, space: OutputSpace, *, must_fit: bool) -> nn.Module:
+def last_layer(
+    calls: Sequence[Call], model: nn.Module, space: OutputSpace, *, must_fit: bool, by_position: bool = False
+) -> nn.Module:
     """Return the one Linear that fits the labels and that feeds no later one, with its adapter if it has one."""
-    maps = _linear_maps(calls)
+    maps = _with_convolutions(_linear_maps(calls), calls) if by_position else _linear_maps(calls)
     maps = [own for own in maps if own.call.output.requires_grad] or maps
     if not maps:
         raise SetupError(
@@ -135,13 +149,18 @@ def outermost_holder(calls: Sequence[Call], layer: nn.Module) -> nn.Module:
     return holder
 
 
-def possible_outputs(returned: Any, layers_own: Tensor) -> list[Tensor]:
-    """Return what a model hands out that could be its last layer's output, after any scaling, masking or pooling."""
+def possible_outputs(returned: Any, layers_own: Tensor, *, resized: bool = False) -> list[Tensor]:
+    """Return what a model hands out that could be its last layer's output, after any scaling, masking or pooling.
+
+    With ``resized``, a convolution's output may also have been brought to the image's size.
+    """
     returned = scores_in(returned)
     if returned is layers_own:
         return [layers_own]
     several = returned.values() if isinstance(returned, Mapping) else returned
     members = list(several) if isinstance(returned, Mapping | tuple | list) else [returned]
+    if resized and (found := [m for m in members if isinstance(m, Tensor) and resized_from(m, layers_own)]):
+        return found
     shapes = (_squeezed(layers_own.shape), _squeezed((layers_own.shape[0], layers_own.shape[-1])))
     return [
         m

@@ -6,7 +6,8 @@ With z(x) the input of the model's last layer, h the concept head, and x' a coun
 
 That is for rules with neither a target nor the level of a hint. A rule with a target adds its own adapting weight
 times a hinge, and a hint its cost at the task's weight. Every term is divided by the batch size, and not by the rows
-that a rule reached, so that several ranks compute what one process would.
+that a rule reached, so that several ranks compute what one process would. With one answer a token or
+pixel, a row's cost is the mean over the positions that the term covers.
 """
 
 import weakref
@@ -24,11 +25,13 @@ from lightning_dfdl.core.entry_costs import EntryCosts, picked, summed
 from lightning_dfdl.core.head import ConceptHead
 from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.outputs import OutputReader, Scores
-from lightning_dfdl.core.pooling import Pooling
+from lightning_dfdl.core.pooling import Pooling, check_pooling
+from lightning_dfdl.core.positions import Shape, added_up, on_real_rows, pooled
 from lightning_dfdl.core.step import RuleStep, Watcher
 from lightning_dfdl.core.tracing import Reading
 from lightning_dfdl.core.weights import AdaptingWeights
 from lightning_dfdl.errors import SetupError, suggest
+from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.rule import parts, swept
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
 from lightning_dfdl.rules.targets import Targets, concept_weights
@@ -103,6 +106,7 @@ class RuleLoss(nn.Module):
             raise SetupError(f"on={on!r} is not known. {suggest(on, _PLACES)}")
         if not head_lr > 0:
             raise SetupError(f"head_lr is {head_lr}. Give a positive learning rate.")
+        check_pooling(rules, pooling)
         space = rules.compiled.space
         self.rules, self.on, self.beta = rules, on, check_weight("beta", beta)
         # Kept from nn.Module, which would make submodules of the user's own layer or pooling.
@@ -150,28 +154,47 @@ class RuleLoss(nn.Module):
         In training mode, what the rules with a target scored counts towards the next ``update``.
 
         Args:
-            scores: (rows, labels) outputs of the model for ``made.batch``.
+            scores: The model's outputs for ``made.batch``: (rows, labels), or one such row for each position.
             made: The counterfactuals.
             before: The outputs for ``made.before``, where there is one.
         """
         if made.more:
             raise SetupError("This RuleBatch holds several tries a row, to choose from. Use rule_loss.watch(...).")
-        logits, earlier = (None if s is None else self._logits(s, made.size) for s in (scores, before))
-        assert logits is not None
-        found = list(self.output_costs(logits, made, earlier))
-        if self.training and self.adapting.adapts.any():
-            with torch.no_grad():
-                hinges = [(part.entries, part.broken.float()) for part in found if part.broken is not None]
-                broken = summed(logits.new_zeros(0, dtype=torch.float32), hinges, len(made.rules)).clamp(max=1)
-                weights = to_device(made.weights, broken.device, broken.dtype)
-                counts = torch.stack([broken * weights, weights])
-                rules = to_device(made.rules, broken.device)
-                self.adapting.observe(counts.new_zeros(2, len(self.rules)).index_add_(1, rules, counts))
-        costs = summed(logits, [(made.rules[part.entries], part.costs) for part in found], len(self.rules))
-        return costs / (made.size * self._labels)
+        made = self.as_read(made)
+        logits = self._logits(scores, made.shape())
+        earlier = None if before is None else self._logits(before, made.shape_before)
+        found = (
+            self._by_rule(made, logits, earlier)
+            if made.positions is None
+            else added_up(self._by_rule, made, logits, earlier)
+        )
+        if found.ndim > 1:
+            self.adapting.observe(found[1:].detach().float())
+        return (found[0] if found.ndim > 1 else found) / (made.size * self._labels)
 
-    def _logits(self, scores: Any, rows: int) -> Tensor:
+    def _by_rule(self, made: RuleBatch, logits: Tensor, earlier: Tensor | None) -> Tensor:
+        """Return the (rules,) summed costs. Where weights adapt, (3, rules): also the entries that break, and all."""
+        found = list(self.output_costs(logits, made, earlier))
+        costs = summed(logits, [(made.rules[part.entries], part.costs) for part in found], len(self.rules))
+        if not (self.training and self.adapting.adapts.any()):
+            return costs
+        with torch.no_grad():
+            hinges = [(part.entries, part.broken.float()) for part in found if part.broken is not None]
+            broken = summed(logits.new_zeros(0, dtype=torch.float32), hinges, len(made.rules)).clamp(max=1)
+            weights = to_device(made.weights, broken.device, broken.dtype)
+            counts = torch.stack([broken * weights, weights])
+            counts = counts.new_zeros(2, len(self.rules)).index_add_(1, to_device(made.rules, broken.device), counts)
+        return torch.cat([costs[None], counts.to(costs.dtype)])
+
+    def _logits(self, scores: Any, rows: Shape) -> Tensor:
         return (scores if isinstance(scores, Scores) else self._reader.read(scores, rows)).logits()
+
+    def as_read(self, made: RuleBatch) -> RuleBatch:
+        """Return the batch as this loss reads it: with ``pooling``, row by row, even if it has positions."""
+        if made.positions is None or self.pooling is None:
+            return made
+        self._reader.pool.warn()
+        return pooled(made, self.rules.compiled.space)
 
     @contextmanager
     def watch(self, model: nn.Module, batch: Any) -> Iterator[RuleStep]:
@@ -226,15 +249,18 @@ class RuleLoss(nn.Module):
         own, shared = 1 - alpha * self._any_shared, alpha * (1 - self.beta)
         total, terms, per_row = own * task, {"task_loss": task}, 1 / (made.size * self._labels)
         if features is not None and self.beta > 0:
-            targets = made.targets if made.real_targets is None else made.real_targets
-            terms["concept_loss"] = self._concept_cost(features, targets, per_row)
+            if made.positions is None:
+                targets = made.targets if made.real_targets is None else made.real_targets
+                terms["concept_loss"] = self._concept_cost(features, targets, per_row)
+            else:
+                terms["concept_loss"] = added_up(self._concept_cost_at, on_real_rows(made), features) * per_row
             total = total.add(terms["concept_loss"], alpha=alpha * self.beta)
         if after is None:
             return total, terms
         if after.features is not None and self.on != "output":
-            logits = self.concept_head(after.features)
-            found = [part.costs.sum() for part in self._head_costs(logits, made)] or [logits[:0].sum()]
-            terms["head_loss"] = sum(found[1:], found[0]) * per_row
+            flat = made.positions is None
+            cost = self._head_cost(made, after.features) if flat else added_up(self._head_cost, made, after.features)
+            terms["head_loss"] = cost * per_row
             total = total.add(terms["head_loss"], alpha=shared)
         if self._on_output.any():
             costs = self.forward(after.scores, made, before and before.scores)
@@ -247,10 +273,19 @@ class RuleLoss(nn.Module):
             total = total + (costs * (fixed + adapts * self.adapting.on(costs.device))).sum()
         return total, terms
 
-    def _concept_cost(self, features: Tensor, targets: Targets | None, scale: float) -> Tensor:
+    def _head_cost(self, made: RuleBatch, features: Tensor, _: None = None) -> Tensor:
+        logits = self.concept_head(features)
+        found = [part.costs.sum() for part in self._head_costs(logits, made)] or [logits[:0].sum()]
+        return sum(found[1:], found[0])
+
+    def _concept_cost_at(self, positions: RuleBatch, features: Tensor, _: None) -> Tensor:
+        return self._concept_cost(features, positions.targets, positions.weights)
+
+    def _concept_cost(self, features: Tensor, targets: Targets | None, scale: float | Floats) -> Tensor:
         """Return the head's cross-entropy against the concepts of the real rows' labels."""
         if targets is None:
             raise SetupError("The concept head learns from the rows' labels. Give the RuleBatch `targets`, or beta=0.")
         rows, concepts, shares = concept_weights(self.rules.compiled.space, targets)
         costs = picked(self.concept_head(features).log_softmax(dim=1), rows, concepts)
+        scale = scale[rows] if isinstance(scale, np.ndarray) else scale
         return costs.dot(to_device(shares * scale, costs.device, costs.dtype))

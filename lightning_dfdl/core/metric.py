@@ -10,9 +10,11 @@ from torchmetrics import Metric
 
 from lightning_dfdl.core.outputs import OutputReader, scores_in
 from lightning_dfdl.core.pooling import Pooling
+from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.errors import DFDLWarning, SetupError
-from lightning_dfdl.rules.adherence import Tally, overall
-from lightning_dfdl.rules.predictions import Floats, Predictions
+from lightning_dfdl.rules.adherence import PARTS, Tally, overall
+from lightning_dfdl.rules.positions import check_whole_rows
+from lightning_dfdl.rules.predictions import Bools, Floats, Predictions
 from lightning_dfdl.rules.ruleset import RuleSet
 
 
@@ -43,11 +45,11 @@ class RuleAdherence(Metric):
     def __init__(self, rules: RuleSet, *, pooling: Pooling | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._space, self._names, self._tally = rules.compiled.space, [rule.name for rule in rules], Tally(rules)
-        self._compiled = rules.compiled
+        self._rules, self._compiled = rules, rules.compiled
         self._reader = OutputReader(self._space, pooling, measuring=True)
         self.add_state("counts", torch.from_numpy(self._tally.zeros()), dist_reduce_fx="sum")
 
-    def _predictions(self, outputs: Any, rows: int) -> Predictions:
+    def _predictions(self, outputs: Any, rows: Shape) -> Predictions:
         if (
             isinstance(outputs, Tensor)
             and outputs.dtype == torch.bool
@@ -61,10 +63,16 @@ class RuleAdherence(Metric):
 
         Args:
             outputs: (rows, labels) outputs of the model, or booleans that say which labels or bins it predicts.
-            matches: (rows, rules) booleans, as ``RuleSet.match`` gives them for each record.
+            matches: (rows, rules) booleans, as ``RuleSet.match`` gives them for each record. For outputs per
+                token or pixel, (rows, *positions, rules), as ``matches_by_position`` gives them. A row then counts
+                once, by the share of its covered positions that obey.
             original: For counterfactuals, the outputs for the rows that they were made from. ``Unchanged`` needs them.
         """
         count = len(scores_in(outputs))
+        if matches.ndim > 2 and matches.shape[-1] == len(self._names):
+            self._update_by_position(outputs, matches.cpu().numpy() != 0, original)
+            return
+        check_whole_rows(self._rules, "a `matches` of (rows, rules)", "Build it with matches_by_position.")
         if matches.shape != (count, len(self._names)):
             raise SetupError(
                 f"`matches` has shape {tuple(matches.shape)}, and {count} rows under {len(self._names)} rules "
@@ -75,7 +83,21 @@ class RuleAdherence(Metric):
         )
         before = None if original is None else self._predictions(original, count)
         counts = self._tally.count(self._predictions(outputs, count), rows, numbers, before)
-        self.counts = self.counts + torch.from_numpy(counts).to(self.counts.device)
+        self._add(counts)
+
+    def _update_by_position(self, outputs: Any, matches: Bools, original: Any) -> None:
+        shape, table = matches.shape[:-1], matches.reshape(len(matches), -1, matches.shape[-1])
+        rows, places, numbers = np.nonzero(table)
+        before = None if original is None else self._predictions(original, shape)
+        shares = 1 / table.sum(axis=1)[rows, numbers]
+        self._add(
+            self._tally.count(
+                self._predictions(outputs, shape), rows * table.shape[1] + places, numbers, before, shares
+            )
+        )
+
+    def _add(self, counts: Any) -> None:
+        self.counts = self.counts + torch.from_numpy(np.rint(counts * PARTS).astype(np.int64)).to(self.counts.device)
 
     def compute(self) -> Tensor:
         """Return the overall adherence."""
@@ -84,7 +106,7 @@ class RuleAdherence(Metric):
     def _scores(self) -> Floats:
         if doubt := self._reader.doubt(term for terms in self._tally.terms for term in terms):
             warnings.warn(doubt, DFDLWarning, stacklevel=3)
-        return self._tally.scores(self.counts.cpu().numpy())
+        return self._tally.scores(self.counts.cpu().numpy() / PARTS)
 
     def per_rule(self) -> dict[str, float]:
         """Return each rule's adherence, NaN for no data. Under DDP every rank must call it."""

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_dfdl.core.axes import LabelAxis, looks_squashed, resized_from
 from lightning_dfdl.core.pooling import Pooler, Pooling
+from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.rules.predictions import Predictions
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Term
 
 _SQUASHING = ("sigmoid", "sigmoid_", "special_expit", "softmax", "special_softmax")
+_CONVOLVING = tuple(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3))
 _REMEMBERED = 4
 
 
@@ -37,7 +40,7 @@ class Scores(NamedTuple):
     """A model's outputs for a batch.
 
     Attributes:
-        values: (rows, width) in at least float32. A binary model's width may be 1.
+        values: (rows, width), or (rows, *positions, width), in at least float32. A binary model's width may be 1.
         space: What they speak of.
         probabilities: Whether they are probabilities, and not logits or a regression's values.
     """
@@ -54,8 +57,8 @@ class Scores(NamedTuple):
         return self.values.clamp(min=1e-30).log() if several else self.values.logit(eps=1e-7)
 
     def predictions(self) -> Predictions:
-        """Return them as rules judge them. This waits for the device."""
-        outputs = self.values.detach().cpu().numpy().astype(np.float64)
+        """Return them as rules judge them. Each position is a row. This waits for the device."""
+        outputs = self.values.detach().flatten(end_dim=-2).cpu().numpy().astype(np.float64)
         return self.space.predictions(outputs, logits=not self.probabilities)
 
 
@@ -84,6 +87,8 @@ class EndingWatch(TorchFunctionMode):
         super().__init__()
         self._squashed: list[Tensor] = []
         self._linear: list[Tensor] = []
+        self._convolved: Tensor | None = None
+        self.last_logits: Tensor | None = None  # of the last linear map or convolution, with its channels last
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
@@ -91,6 +96,9 @@ class EndingWatch(TorchFunctionMode):
             self._squashed = [*self._squashed[1 - _REMEMBERED :], result]
         elif name == "linear":
             self._linear = [*self._linear[1 - _REMEMBERED :], result]
+            self._convolved, self.last_logits = None, result
+        elif name in _CONVOLVING:
+            self._convolved, self.last_logits = result, result.movedim(1, -1)
         return result
 
     def gave_probabilities(self, outputs: Tensor) -> bool | None:
@@ -99,6 +107,8 @@ class EndingWatch(TorchFunctionMode):
             return True
         if any(_among(outputs, result) for result in self._linear):
             return False
+        if self._convolved is not None and resized_from(outputs, self._convolved) and outputs.shape[2:].numel() > 1:
+            return looks_squashed(outputs, self._convolved)
         return True if any(squashes(outputs, result) for result in self._linear) else None
 
 
@@ -113,19 +123,21 @@ class OutputReader:
 
     def __init__(self, space: OutputSpace, pooling: Pooling | None = None, *, measuring: bool = False) -> None:
         self.space, self.pool, self._measuring = space, Pooler(pooling), measuring
+        self.label_axis = LabelAxis(space)
         self.probabilities = space.outputs == "probabilities" and not space.regression
         self.watched = space.regression
         self._known = space.declared or space.regression
         self._width = 0
         self._inside: bool | None = None  # whether every output so far lies in [0, 1]
 
-    def call(self, run: Callable[[], Any], rows: int, batch: Any = None) -> Scores:
+    def call(self, run: Callable[[], Any], rows: Shape, batch: Any = None) -> Scores:
         """Run the model, and read what it returns. The first run is watched for a final sigmoid or softmax."""
         if self.watched:
             return self.read(run(), rows, batch)
         with EndingWatch() as ending:
             outputs = scores_in(run())
         self.watched = True
+        self.label_axis.layers_own = ending.last_logits
         if isinstance(outputs, Tensor) and (seen := ending.gave_probabilities(outputs)) is not None:
             self.saw(probabilities=seen)
         return self.read(outputs, rows, batch)
@@ -141,18 +153,25 @@ class OutputReader:
             )
         self.probabilities, self._known = self.probabilities or probabilities, True
 
-    def read(self, returned: Any, rows: int, batch: Any = None) -> Scores:
+    def read(self, returned: Any, rows: Shape, batch: Any = None) -> Scores:
         """Read a tensor, an array, a list of numbers, or a dict or Hugging Face output that holds ``logits``."""
         values = self.shaped(returned, rows, batch)
         if not self.space.regression and (self._measuring or not self._width):
             self._check_range(values.detach())
         return Scores(values, self.space, self.probabilities)
 
-    def shaped(self, returned: Any, rows: int, batch: Any = None) -> Tensor:
-        """Return outputs as (rows, width) in at least float32, without asking what kind they are."""
+    def shaped(self, returned: Any, rows: Shape, batch: Any = None) -> Tensor:
+        """Return outputs in at least float32, without asking what kind they are.
+
+        They come as (rows, width) or, where ``rows`` is a shape (rows, *positions), as (rows, *positions, width).
+        """
         outputs = scores_in(returned)
         if not isinstance(outputs, Tensor):
             outputs = _as_tensor(outputs)
+        if isinstance(rows, tuple):
+            return in_single_precision(self.label_axis(outputs, rows))
+        if outputs.ndim > 2 and self.pool.pools:
+            self.pool.question(outputs, batch)
         if rows == 1 and outputs.ndim < 2:  # a last batch that the model squeezed
             outputs = outputs.reshape(1, -1)
         pooled = self.pool(outputs, batch, "model's outputs")
@@ -166,8 +185,8 @@ class OutputReader:
             raise SetupError(
                 "The model's outputs were read as probabilities, and leave [0, 1]. Pass outputs='logits' to RuleSet."
             )
-        shares = self.space.single and values.shape[1] > 1 and inside
-        if first and shares and not self._known and bool(((values.sum(dim=1) - 1).abs() < 1e-2).all()):
+        shares = self.space.single and values.shape[-1] > 1 and inside
+        if first and shares and not self._known and bool(((values.sum(dim=-1) - 1).abs() < 1e-2).all()):
             self.saw(probabilities=True)
         self._inside = inside and self._inside is not False
 

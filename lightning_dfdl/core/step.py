@@ -15,6 +15,8 @@ from lightning_dfdl.core.isolation import SpareBuffers, isolated
 from lightning_dfdl.core.layers import Call
 from lightning_dfdl.core.normalisation import RealStatistics
 from lightning_dfdl.core.outputs import OutputReader
+from lightning_dfdl.core.position_tries import with_tries, worst_pairs
+from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.core.tracing import Reading, Tracer
 from lightning_dfdl.errors import SetupError
 
@@ -77,6 +79,7 @@ class RuleStep:
     Attributes:
         terms: After ``total``, the task's loss and each rule term by name.
         real: Then also what was read of the real batch, if anything.
+        shape: And the rows, or the (rows, *positions), of ``made.batch``.
     """
 
     def __init__(self, watcher: Watcher, batch: Any, calls: list[Call], modules: list[nn.Module]) -> None:
@@ -84,6 +87,7 @@ class RuleStep:
         self._buffers: SpareBuffers | None = None
         self.terms: dict[str, Tensor] = {}
         self.real: Reading | None = None
+        self.shape: Shape = 0
 
     def total(self, loss: Tensor, made: RuleBatch, predict: Run, *, alpha: float | None = None) -> Tensor:
         """Return the whole loss. The model's buffers, attributes and random streams are left as they were.
@@ -100,16 +104,18 @@ class RuleStep:
             return loss
         self._device = loss.device
         made = made if watcher.tracer.replays or loss.device.type == "cpu" else made.to(loss.device)
+        made = rule_loss.as_read(made)
+        self.shape = made.shape()
         watcher.statistics.settle(loss)
         if watcher.tracer.replays:
-            self.real = watcher.tracer.of_step(self._calls, self._batch, made.size, predict)
+            self.real = watcher.tracer.of_step(self._calls, self._batch, made.real_shape, predict)
         after = before = None
         # Ranks must run the same layers, so only a lone process may skip a batch that no rule reaches.
         if rule_loss.trains_on_counterfactuals and (len(made.rules) or not watcher.alone):
             made = self._hardest(made, predict) if made.more else made
             # Both start from one random state, so the two inputs of a pair get the same dropout mask.
-            before = None if made.before is None else self.aside(made.before, made.size, predict)
-            after = self.aside(made.batch, made.size, predict)
+            before = None if made.before is None else self.aside(made.before, made.shape_before, predict)
+            after = self.aside(made.batch, made.shape(), predict)
         features = None
         if rule_loss.has_head and (rule_loss.beta > 0 or (not watcher.checked and rule_loss.on == "head")):
             features = self._real_features(made, predict)
@@ -121,7 +127,7 @@ class RuleStep:
             watcher.cover_backward(total, loss, self._buffers)
         return total
 
-    def aside(self, batch: Any, rows: int, predict: Run) -> Reading:
+    def aside(self, batch: Any, rows: Shape, predict: Run) -> Reading:
         """Run the model on another batch, without a trace."""
         watcher = self._watcher
         with isolated(self._modules, self._device) as self._buffers, watcher.statistics.reusing():
@@ -131,12 +137,16 @@ class RuleStep:
         """The tries run with gradients on, as a step may tell its own runs apart by that. Their graphs are dropped."""
         rule_loss = self._watcher.loss
 
-        def logits(batch: Any) -> Tensor:
-            return self.aside(batch, made.size, predict).scores.logits().detach()
+        def logits(batch: Any, shape: Shape) -> Tensor:
+            return self.aside(batch, shape, predict).scores.logits().detach()
 
-        tries = [logits(batch) for batch in (made.batch, *made.more)]
-        earlier = logits(made.before) if rule_loss.compares_rows and made.before is not None else None
+        tries = [logits(batch, made.shape(n)) for n, batch in enumerate((made.batch, *made.more))]
+        earlier = (
+            logits(made.before, made.shape_before) if rule_loss.compares_rows and made.before is not None else None
+        )
         with torch.autocast(self._device.type, enabled=False):
+            if made.positions is not None:
+                return with_tries(made, *worst_pairs(rule_loss.output_costs, made, tries, earlier, rule_loss.sweeps))
             chosen, first = choose(rule_loss.output_costs, made, tries, earlier, rule_loss.sweeps)
         before = None if made.before is None else assembled(made, first)
         return replace(made, batch=assembled(made, chosen), before=before, more=[])
@@ -147,10 +157,10 @@ class RuleStep:
             features = self.real.features
         elif made.real is None:
             if tracer.layer is None:
-                self.aside(self._batch, made.size, predict)  # shows which layer is meant
-            features = tracer.features_of_step(self._calls, self._batch, made.size)
+                self.aside(self._batch, made.real_shape, predict)  # shows which layer is meant
+            features = tracer.features_of_step(self._calls, self._batch, made.real_shape)
         if features is None:
-            features = self.aside(self._batch if made.real is None else made.real, made.size, predict).features
+            features = self.aside(self._batch if made.real is None else made.real, made.real_shape, predict).features
         assert features is not None
         return features
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_dfdl.core.axes import CONVOLUTIONS, channels_last, features_by_position, looks_squashed
 from lightning_dfdl.core.containers import shallow
 from lightning_dfdl.core.hooks import has_compiled_parts, hooked, is_compiled, patched, uncompiled
 from lightning_dfdl.core.isolation import isolated, use_spare_containers
 from lightning_dfdl.core.layers import Call, Layer, last_layer, name_of, named_layer, outermost_holder, possible_outputs
 from lightning_dfdl.core.outputs import OutputReader, Scores, squashes
+from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.errors import SetupError
 
 _log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
@@ -58,7 +61,7 @@ class Tracer:
         self._output_place: int | None = None
         self._layer_gives_logits: bool | None = None
         self.calls: list[Call] = []
-        self.may_leave = self._nudging = False
+        self.may_leave = self._nudging = self._by_position = False
         self._leave_after = 0
         self._hook = self._record  # one object, so that compiled code sees the same hook in every step
 
@@ -127,14 +130,17 @@ class Tracer:
         finally:
             self.calls = outer
 
-    def _settle(self, calls: list[Call]) -> None:
+    def _settle(self, calls: list[Call], rows: Shape) -> None:
         """Choose the layer from a first run."""
+        self._by_position = isinstance(rows, tuple)
         if self.layer is not None or not self._needs_layer:
             return
         if self._named is not None:
             layer = named_layer(self._named, self._model)
         else:
-            layer = last_layer(calls, self._model, self.reader.space, must_fit=self.replays)
+            layer = last_layer(
+                calls, self._model, self.reader.space, must_fit=self.replays, by_position=self._by_position
+            )
         self.layer = layer
         if not self.layer_calls(calls):
             raise self._did_not_run()
@@ -173,12 +179,15 @@ class Tracer:
         self._leave_after = 1
         return places[:1]
 
-    def _features(self, calls: list[Call], batch: Any, rows: int) -> Tensor | None:
+    def _features(self, calls: list[Call], batch: Any, rows: Shape) -> Tensor | None:
         if not self._wants_features:
             return None
         inputs = [calls[place].features for place in self._chosen(calls)]
         if not all(isinstance(value, Tensor) for value in inputs):
             raise SetupError("The chosen layer's first argument is not a tensor. Pass another layer=.")
+        if isinstance(rows, tuple):
+            maps = [features_by_position(value, rows, self.layer) for value in inputs]
+            return maps[0] if len(maps) == 1 else torch.cat(maps, dim=-1)
         pooled = [self.reader.pool(value, batch, "last layer's inputs") for value in inputs]
         if any(value.ndim != 2 or len(value) != rows for value in pooled):
             raise SetupError(
@@ -192,7 +201,8 @@ class Tracer:
         place = self._chosen(calls)[0]
         own = calls[place].output
         returned = next((call.output for call in calls[place:] if call.module is self._holder), own)
-        return own, (possible_outputs(returned, own) if isinstance(own, Tensor) else []) or [own]
+        resized = self._by_position and isinstance(self.layer, CONVOLUTIONS)
+        return own, (possible_outputs(returned, own, resized=resized) if isinstance(own, Tensor) else []) or [own]
 
     def _made_of_the_layer(self, own: Tensor, batch: Any, step: Callable[[Any], Any]) -> int:
         """Among several outputs of one shape, find the one that moves when the layer's own is nudged."""
@@ -214,7 +224,7 @@ class Tracer:
             )
         return moving[0] if moving else -1
 
-    def _scores_of_step(self, calls: list[Call], batch: Any, rows: int, step: Callable[[Any], Any]) -> Scores:
+    def _scores_of_step(self, calls: list[Call], batch: Any, rows: Shape, step: Callable[[Any], Any]) -> Scores:
         own, possible = self._outputs(calls)
         if len(possible) > 1 and self._output_place is None:
             self._output_place = self._made_of_the_layer(own, batch, step)
@@ -225,20 +235,26 @@ class Tracer:
         if self._layer_gives_logits is None:  # they are exact, where the logarithm of a probability may not be
             squashed = outputs is not own and not space.regression and squashes(outputs, own)
             self._layer_gives_logits = isinstance(self.layer, nn.Linear) and (outputs is own or squashed)
+            if self._by_position and isinstance(self.layer, CONVOLUTIONS) and not space.regression:
+                self._layer_gives_logits = outputs is own
+                self.reader.saw(probabilities=outputs is not own and looks_squashed(outputs, own))
+        if self._by_position and self.reader.label_axis.first is None and isinstance(own, Tensor) and own.ndim > 1:
+            self.reader.label_axis.layers_own = channels_last(own, self.layer)
         if self._layer_gives_logits:
             return Scores(self.reader.shaped(own, rows, batch), space)
         return self.reader.read(outputs, rows, batch)
 
-    def of_step(self, calls: list[Call], batch: Any, rows: int, step: Callable[[Any], Any]) -> Reading:
+    def of_step(self, calls: list[Call], batch: Any, rows: Shape, step: Callable[[Any], Any]) -> Reading:
         """Read what a step computed, from its calls."""
-        self._settle(calls)
+        self._settle(calls, rows)
         scores = self._scores_of_step(calls, batch, rows, step)
         return Reading(self._features(calls, batch, rows), scores)
 
-    def features_of_step(self, calls: list[Call], batch: Any, rows: int) -> Tensor | None:
+    def features_of_step(self, calls: list[Call], batch: Any, rows: Shape) -> Tensor | None:
         """Without ``replays``: the step's own features, if it ran the layer just as the function does."""
         inputs = [calls[place].features for place in self.layer_calls(calls)]
-        alike = len(inputs) == self._calls_per_run and all(len(value) == rows for value in inputs)
+        sizes = (rows[0], math.prod(rows)) if isinstance(rows, tuple) else (rows,)
+        alike = len(inputs) == self._calls_per_run and all(len(value) in sizes for value in inputs)
         return self._features(calls, batch, rows) if alike else None
 
     def _replayed(self, batch: Any, step: Callable[[Any], Any]) -> list[Call]:
@@ -255,13 +271,13 @@ class Tracer:
                 self.may_leave = False
         return calls
 
-    def of_run(self, batch: Any, rows: int, run: Callable[[Any], Any]) -> Reading:
+    def of_run(self, batch: Any, rows: Shape, run: Callable[[Any], Any]) -> Reading:
         """Run the model on a batch. With ``replays``, ``run`` is the user's step, left once the model returns."""
         if self.replays:
             return self.of_step(self._replayed(batch, run), batch, rows, run)
         with self.listening() as calls, nullcontext() if self.reader.watched else uncompiled(self._model):
             scores = self.reader.call(lambda: run(shallow(batch)), rows, batch)
-        self._settle(calls)
+        self._settle(calls, rows)
         return Reading(self._features(calls, batch, rows), scores)
 
 

@@ -14,7 +14,9 @@ from lightning_dfdl.core.containers import cloned, has_rows, leaves, shallow, to
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.data.blending import Collate, blends_rows, collated_apart
 from lightning_dfdl.data.drawing import Drawn, Row, RowDrawer
+from lightning_dfdl.data.marking import Marker
 from lightning_dfdl.data.mixing import drawn_target
+from lightning_dfdl.data.position_batches import MarkedBatch
 from lightning_dfdl.data.records import encoded
 from lightning_dfdl.data.samples import check_order
 from lightning_dfdl.data.sources import Source
@@ -25,6 +27,7 @@ from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, RowRan
 from lightning_dfdl.rules.predictions import Ints
 
 _BATCHES_CHECKED, _CHECKED_AGAIN_AFTER = 20, 64
+_BATCHES_NOTICED = 4  # those in which a stream may show that it has one label a position
 _ORIGIN = 0x9E3779B97F4A7C15  # sets the rows of the ranks and workers of a stream far apart
 
 
@@ -64,6 +67,7 @@ class BatchMaker:
     def __init__(self, source: Source, collate: Collate, settings: Settings) -> None:
         self.source, self.collate, self._settings = source, collate, settings
         self._by_row = RowDrawer(source, settings.seed, settings.hardest)
+        self._marker = Marker(source.rules, source.samples)
         self.restart()
         self._mix_random = RowRandom(settings.seed, 3)
         self._wants_before = bool(source.rules.compiled.compares.any()) and not source.measuring
@@ -74,7 +78,7 @@ class BatchMaker:
     def restart(self) -> None:
         """Take up the source's index."""
         source, settings = self.source, self._settings
-        whole = not settings.mix and ColumnDrawer.serves(source)
+        whole = not (settings.mix or source.by_position) and ColumnDrawer.serves(source)
         self._by_column = ColumnDrawer(source, settings.seed, settings.hardest) if whole else None
         self._reach = source.counterfactuals.reach(source.index) if settings.mix and source.index is not None else None
 
@@ -82,6 +86,9 @@ class BatchMaker:
         samples, present = [row.sample for row in rows], [row for row in rows if row.sample is not None]
         self._batches += 1
         try:
+            if self.source.index is None and self._batches <= _BATCHES_NOTICED:
+                self.source.notice([row.sample for row in present])
+                self._by_column = None if self.source.by_position else self._by_column
             if present and self.collate is default_collate and (prepared := self._stacked(rows)):
                 return prepared
             with own_randomness():
@@ -154,14 +161,14 @@ class BatchMaker:
         if riders:
             carrying, riding = np.nonzero(np.ones((size, len(riders))) if drawn.riding is None else drawn.riding)
             rows, rules = np.append(rows, carrying), np.append(rules, np.array(riders)[riding])
-        targets = None if self.source.measuring else self.source.read_targets(labels)
+        targets = None if self.source.measuring or self.source.by_position else self.source.read_targets(labels)
         weights = np.ones(len(rows))
         if drawn.weights is not None:
             weights[: len(drawn.kept)] = drawn.weights[drawn.kept]
         return RuleBatch(batches[0], size, rows, rules, weights, targets, before, batches[1:], drawn.stretches)
 
-    def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]]]:
-        """Return what was drawn, and each try's samples."""
+    def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]], list[list[Any]]]:
+        """Return what was drawn, and each try's counterfactuals and samples."""
         source, samples, found = self.source, [row.sample for row in rows], None
         if self._by_column is not None:
             inputs = None if source.records is not None else _stack([source.samples.inputs(s) for s in samples])
@@ -175,36 +182,49 @@ class BatchMaker:
             for place, inputs in zip(places, self._inputs_of(found[1], places) if len(places) else (), strict=True):
                 made[place] = Counterfactual(None, inputs)
         edited = source.with_counterfactuals(samples * drawn.stretches.shape[1], made)
-        return drawn, [edited[start : start + len(rows)] for start in range(0, len(edited), len(rows))]
+        spans = [slice(start, start + len(rows)) for start in range(0, len(edited), len(rows))]
+        return drawn, [made[span] for span in spans], [edited[span] for span in spans]
 
     def _sample_by_sample(self, rows: Sequence[Row]) -> tuple[RuleBatch | None, Notes, dict[int, Any]]:
         form, samples = self.source.samples, [row.sample for row in rows]
-        drawn, tries = self._tries(rows)
-        mixed = self._mixed(rows, drawn, tries[0]) if self._settings.mix else {}
+        drawn, new, tries = self._tries(rows)
+        marked = MarkedBatch(self.source, self._marker, rows, drawn, new, tries) if self.source.by_position else None
+        mixed = self._mixed(rows, drawn, new[0], tries[0], marked) if self._settings.mix else {}
         if not self._settings.carry:
             return None, Notes(drawn), mixed
         labels = [form.target(sample) for sample in samples]
         checking = self._batches <= _BATCHES_CHECKED or self._batches % _CHECKED_AGAIN_AFTER == 0
         if checking and self.collate is not default_collate and not self._blends:
-            check_order(self._collated(tries[0], samples), labels)
+            check_order(self._collated(tries[0], samples), [form.target(sample) for sample in tries[0]])
             self._blends = blends_rows(self.collate, samples, form, trials=24 if self._batches == 1 else 2)
         batches = [self._collated(own, samples) for own in tries]
         before = self._collated(samples, samples) if self._wants_before else None
         made, notes = self._rule_batch(drawn, batches, before, labels), Notes(drawn, apart=self._blends)
         real = [mixed.get(place, sample) for place, sample in enumerate(samples)]
         made.real = self._collated(real, samples) if self._blends else None
-        made.real_targets = self.source.read_targets([form.target(sample) for sample in real]) if mixed else None
+        if marked is not None:
+            marked.add_to(made, mixed, lambda own: self._collated(own, samples))
+        elif mixed:
+            made.real_targets = self.source.read_targets([form.target(sample) for sample in real])
         if made.more and not _stackable([*batches, *([] if before is None else [before])], len(rows)):
             notes.samples = [*tries, samples]
         return made, notes, mixed
 
-    def _mixed(self, rows: Sequence[Row], drawn: Drawn, made: list[Any]) -> dict[int, Any]:
+    def _mixed(
+        self, rows: Sequence[Row], drawn: Drawn, new: list[Any], made: list[Any], marked: MarkedBatch | None
+    ) -> dict[int, Any]:
         """Only rows that a rule reaches can be replaced, so each is replaced more often the fewer they are."""
         source, form, mixed = self.source, self.source.samples, {}
         reach = float(np.mean(drawn.rules != NO_RULE)) if self._reach is None else self._reach
         for place in np.flatnonzero(drawn.stretches[:, 0] >= 0).tolist():
             rng = self._mix_random.at(int(self.epoch), rows[place].number, rows[place].origin)
-            if rng.random() * reach < self._settings.mix:
+            if not rng.random() * reach < self._settings.mix:
+                continue
+            if marked is not None:
+                mixed[place] = marked.mixed(place, rng)
+            elif new[place].target is not None:
+                mixed[place] = made[place]
+            else:
                 old = form.target(rows[place].sample)
                 label = drawn_target(source.rules, drawn.rules[place], old, rng, named=bool(source.labels_are_names))
                 mixed[place] = form.with_target(made[place], label)

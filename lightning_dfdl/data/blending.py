@@ -37,7 +37,8 @@ def blends_rows(collate: Collate, samples: Sequence[Any], form: SampleFormat, tr
                 zip(usual, by_row(alike), by_row([form.with_target(samples[0], other), *alike[1:]]), strict=True)
             )
             steady = [(first, edited) for first, again, edited in runs if _close(first, again)]
-            if any(not _close(first[1:], edited[1:]) for first, edited in steady):
+            # A longer label pads the others, and that is no blend.
+            if any(a.shape == b.shape and not _close(a[1:], b[1:]) for a, b in steady):
                 # An augmentation that is applied now and then would do that to alike labels too.
                 controls = [by_row(alike) for _ in range(_CONTROLS)]
                 return any(

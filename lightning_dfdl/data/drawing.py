@@ -93,7 +93,8 @@ class RowDrawer:
                 own, stretches[place] = list(map(Counterfactual, records)), without_lone_points(np.array([found]))
                 dropped[place] = found.count(-1) >= points - 1
             elif rule != NO_RULE:
-                own = [maker.make(rule, record, rng, where) for _ in range(self._hardest)]
+                target = source.samples.target(sample) if maker.reads_target[rule] else None
+                own = [maker.make(rule, record, rng, where, target) for _ in range(self._hardest)]
                 stretches[place, : len(own)] = [-1 if new is None or new.overruled else 0 for new in own]
                 dropped[place] = not any(own)
             for attempt, new in enumerate(own):

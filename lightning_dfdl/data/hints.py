@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_dfdl.rules.compiled import CompiledRules
-from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, Counterfactuals, Pool
+from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, Counterfactuals, Pool, resampled
 from lightning_dfdl.rules.hints import Weighing, weigh
 from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.predictions import Floats, Ints
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Matches = tuple[Ints, Ints]  # rows, and the rule that each one matches
+Testimony = Callable[[Ints, Ints], tuple[Targets, Ints]]  # from matches to labels, and each one's place among them
 _REMEMBERED = 100_000
 _TIE = 1e-9
 
@@ -42,7 +43,17 @@ class Vote:
         return self._agree[first, second]
 
     def winners(self, matched: Sequence[int]) -> frozenset[int]:
-        """Return the hints that win or tie among the rules that one record matches."""
+        """Return the hints that win or tie among the rules that one record matches.
+
+        A hint that has a ``where`` meets the others position by position, in ``winners_at``.
+        """
+        if placed := self._compiled.placed:
+            whole = self.winners_at([number for number in matched if number not in placed])
+            return whole | {number for number in matched if number in placed and number in self._votes}
+        return self.winners_at(matched)
+
+    def winners_at(self, matched: Sequence[int]) -> frozenset[int]:
+        """As ``winners``, for the rules that cover one position."""
         voters = tuple(number for number in matched if number in self._votes)
         if voters not in self._winners:
             if len(self._winners) > _REMEMBERED:
@@ -61,7 +72,7 @@ class Vote:
 
 
 def _weighed(
-    rules: RuleSet, pools: Sequence[Pool], labels_of: Callable[[Ints], Targets] | None
+    rules: RuleSet, pools: Sequence[Pool], labels_of: Testimony | None
 ) -> tuple[Weighing, list[list[Matches]]]:
     """Return the hints' weighing, and each pool's matches: first those without a label, then those that agree."""
     matches, none = [pool.index.pairs() for pool in pools], np.zeros(0, dtype=np.int64)
@@ -69,8 +80,7 @@ def _weighed(
         return weigh(rules, read_targets(rules.compiled.space, []), none, none), [matches]
     of_hints = np.array([rule.level == "hint" for rule in rules])[matches[0][1]]
     rows, numbers = (column[of_hints] for column in matches[0])
-    distinct, places = np.unique(rows, return_inverse=True)
-    weighing = weigh(rules, labels_of(distinct), places, numbers)
+    weighing = weigh(rules, *labels_of(rows, numbers), numbers)
     open_rows, agreeing = ((rows[which], numbers[which]) for which in (~weighing.bears, weighing.agrees))
     return weighing, [[open_rows, *matches[1:]], [agreeing, *[(none, none)] * len(matches[1:])]]
 
@@ -87,14 +97,14 @@ class WithHints(Counterfactuals):
     Args:
         rules: The rules.
         pools: As for ``Counterfactuals``.
-        labels_of: Returns the targets of some rows of the first pool. ``None`` if no pool has labels, as for a stream.
+        labels_of: Returns the labels of some matches in the first pool. ``None`` if no pool has any, as for a stream.
 
     Attributes:
         weighing: What the training labels say of the hints.
         heard: The hints that are not silenced.
     """
 
-    def __init__(self, rules: RuleSet, pools: Sequence[Pool], labels_of: Callable[[Ints], Targets] | None) -> None:
+    def __init__(self, rules: RuleSet, pools: Sequence[Pool], labels_of: Testimony | None) -> None:
         super().__init__(rules, pools)
         weighing, candidates = _weighed(rules, pools, labels_of)
         self.weighing = weighing
@@ -178,16 +188,23 @@ class WithHints(Counterfactuals):
         place = int(edges.searchsorted(rng.random() * edges[-1], side="right"))
         return self._anywhere[place] if place < len(self._anywhere) else local[place - len(self._anywhere)]
 
-    def make(self, number: int, record: Any, rng: np.random.Generator, where: str) -> Counterfactual | None:
-        made = super().make(number, record, rng, where)
+    def make(
+        self, number: int, record: Any, rng: np.random.Generator, where: str, target: Any = None
+    ) -> Counterfactual | None:
+        made = super().make(number, record, rng, where, target)
         generated = self._rules[number].level == "hint" and number not in self._won and not self._tests_original[number]
-        if made is None or made.overruled or not generated:
+        if made is None or made.overruled or not generated or number in self._compiled.placed:
             return made
         matched = self.standing(made.record, f"a counterfactual of {where}")
         return made._replace(overruled=number not in self._vote.winners(matched))
+
+    def standing_at(self, matched: Sequence[int], where: str) -> list[int]:
+        standing = super().standing_at(matched, where)
+        winners = self._vote.winners_at(standing)
+        return [n for n in standing if n in winners or self._rules[n].level != "hint" or self._tests_original[n]]
 
     def _resample(self, number: int, rng: np.random.Generator) -> Counterfactual:
         if number not in self._won:
             return super()._resample(number, rng)
         pool, row = self._won[number][int(rng.random() * len(self._won[number]))].tolist()
-        return Counterfactual(*self._readers[pool](row))
+        return resampled(*self._readers[pool](row))

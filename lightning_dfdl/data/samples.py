@@ -188,12 +188,13 @@ class SampleFormat:
         return list(target.values()) if isinstance(target, dict) else target
 
     def with_counterfactual(self, sample: Any, made: Counterfactual) -> Any:
-        """Return the sample with a counterfactual's inputs, and its own target."""
+        """Return the sample with a counterfactual's inputs, and with its target if it has one."""
         inputs = made.inputs
         try:
             if inputs is None:
                 inputs = self.encode(made.record) if self.encode else made.record
-            return self.with_inputs(sample, inputs)
+            sample = self.with_inputs(sample, inputs)
+            return sample if made.target is None else self.with_target(sample, made.target)
         except (TypeError, ValueError, LookupError, RuntimeError) as error:
             if isinstance(error, DFDLError):
                 raise

@@ -12,7 +12,9 @@ from torch.utils.data import IterableDataset
 
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.data.hints import WithHints
+from lightning_dfdl.data.marking import Marker
 from lightning_dfdl.data.pool_use import unused_pool
+from lightning_dfdl.data.position_targets import per_position
 from lightning_dfdl.data.records import Records, checksum, encoded
 from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.data.units import check_units
@@ -20,6 +22,7 @@ from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
 from lightning_dfdl.rules.counterfactuals import Counterfactual, Counterfactuals, Pool
 from lightning_dfdl.rules.index import RowIndex
+from lightning_dfdl.rules.positions import as_array
 from lightning_dfdl.rules.predictions import Ints
 from lightning_dfdl.rules.records import copied, same
 from lightning_dfdl.rules.ruleset import RuleSet
@@ -68,6 +71,9 @@ class Source:
     """A data set with its index. A stream, or ``None`` for ready batches, has none, and is matched as it passes.
 
     A row that is no longer what was indexed, as after a random transform, is matched anew.
+
+    Attributes:
+        by_position: Whether there is one answer a token, time step or pixel, as a ``where`` or the targets show.
     """
 
     def __init__(
@@ -88,8 +94,14 @@ class Source:
         self.index: RowIndex | None = None
         self._checksums = array("I")
         self._check_records()
+        self.by_position = bool(rules.compiled.placed)
+        self.notice(list(self._some_samples(8).values()))
         self._index()
         self._witnesses = self._question_records()
+
+    def notice(self, samples: Sequence[Any]) -> None:
+        """See whether some samples have one label a position."""
+        self.by_position |= per_position(self.rules.compiled.space, [self.samples.target(s) for s in samples])
 
     def _index(self) -> None:
         pools = [self._unlabelled.pool] if self._unlabelled else []
@@ -100,7 +112,7 @@ class Source:
         if self.measuring or all(rule.level != "hint" for rule in self.rules):
             self.counterfactuals = Counterfactuals(self.rules, pools, measuring=self.measuring)
             return
-        self.counterfactuals = WithHints(self.rules, pools, None if self._stream else self.labels_of)
+        self.counterfactuals = WithHints(self.rules, pools, None if self._stream else self._testimony)
         if self._progress and (silence := self.counterfactuals.silence()):
             _warn(silence)
 
@@ -109,6 +121,14 @@ class Source:
         with own_randomness():
             samples = (self._sample(row) for row in rows.tolist())
             return self.read_targets([None if sample is None else self.samples.target(sample) for sample in samples])
+
+    def _testimony(self, rows: Ints, numbers: Ints) -> tuple[Targets, Ints]:
+        """Return labels that bear on some (row, rule) matches, and each match's place among them."""
+        if self.by_position:
+            with own_randomness():
+                return Marker(self.rules, self.samples).witnesses(self._sample, rows, numbers), np.arange(len(rows))
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self.labels_of(distinct), places
 
     def hint_verdicts(self) -> pd.DataFrame | None:
         """Return what the labels said of each hint, if there are hints."""
@@ -220,18 +240,20 @@ class Source:
             return self.index.rules_of(row)
         return self.counterfactuals.standing(record, f"{self.split} row {row}")
 
-    def _resampled(self, row: int) -> tuple[Any, Any]:
-        sample = self.dataset[row] if row < len(self.dataset) else None
-        return (None, None) if sample is None else (self.record(row, sample), self.samples.inputs(sample))
+    def _resampled(self, row: int) -> tuple[Any, ...]:
+        if (sample := self.dataset[row] if row < len(self.dataset) else None) is None:
+            return None, None
+        target = self.samples.target(sample) if self.by_position else None
+        return self.record(row, sample), self.samples.inputs(sample), target
 
     def with_counterfactuals(self, samples: Sequence[Any], made: Sequence[Counterfactual | None]) -> list[Any]:
         """Return the samples, each with its counterfactual's inputs where it has one. ``encode_batch`` runs once."""
         made, form = list(made), self.samples
-        raw = [(place, new.record) for place, new in enumerate(made) if new is not None and new.inputs is None]
+        raw = [(place, new) for place, new in enumerate(made) if new is not None and new.inputs is None]
         if raw and form.encode_batch is not None:
-            together = (self.records or Records([])).together([record for _, record in raw])
-            for (place, record), inputs in zip(raw, encoded(form.encode_batch, together, len(raw)), strict=True):
-                made[place] = Counterfactual(record, inputs)
+            together = (self.records or Records([])).together([new.record for _, new in raw])
+            for (place, new), inputs in zip(raw, encoded(form.encode_batch, together, len(raw)), strict=True):
+                made[place] = new._replace(inputs=inputs)
         return [
             old if new is None else form.with_counterfactual(old, new) for old, new in zip(samples, made, strict=True)
         ]
@@ -276,8 +298,11 @@ class Source:
         pool = self._unlabelled and self._unlabelled.pool.index
         if pool and self.index and (unused := unused_pool(self.rules, maker, self.index, pool)):
             _warn(unused)
-        if self.rules.compiled.space.regression and (samples := self._some_samples(256)):
-            check_units(self.rules, self.read_targets([self.samples.target(sample) for sample in samples.values()]))
+        if self.rules.compiled.space.regression and (samples := self._some_samples(16 if self.by_position else 256)):
+            labels = [self.samples.target(sample) for sample in samples.values()]
+            if self.by_position:
+                labels = [value for label in labels for value in np.ravel(as_array(label)).tolist() if value != -100]
+            check_units(self.rules, self.read_targets(labels))
 
 
 def _alike(first: Any, second: Any) -> bool:

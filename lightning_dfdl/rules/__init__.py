@@ -24,9 +24,11 @@ from lightning_dfdl.rules.matchers import (
     Prefix,
     Regex,
 )
+from lightning_dfdl.rules.positions import Edited, matches_by_position
 from lightning_dfdl.rules.rule import Rule
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.satisfying import Satisfy
+from lightning_dfdl.rules.word_lists import word_list_rules
 
 __all__ = [
     "Always",
@@ -38,6 +40,7 @@ __all__ = [
     "Contains",
     "Decreasing",
     "DrawFrom",
+    "Edited",
     "Equals",
     "Implies",
     "Increasing",
@@ -56,4 +59,6 @@ __all__ = [
     "SetField",
     "SwapWithin",
     "Unchanged",
+    "matches_by_position",
+    "word_list_rules",
 ]

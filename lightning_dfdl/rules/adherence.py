@@ -1,6 +1,7 @@
 """Counting how often predictions obey each rule. Counts add up over batches and ranks; scores come from the sums."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.terms import Shares, Term, obeyed
 
 ROWS, OBEYED, LABELS_ON, OBSERVED = range(4)
+PARTS = 2**24  # of a row, whose positions share its one count. Not every device has float64, so sums cross in these
 
 
 def measurable(terms: tuple[Term, ...], *, scored: bool, paired: bool) -> tuple[Term, ...]:
@@ -32,22 +34,34 @@ class Tally:
         """Return a view of one rule's counts."""
         return counts[self.starts[number] : self.starts[number + 1]]
 
-    def count(self, after: Predictions, rows: Ints, numbers: Ints, before: Predictions | None = None) -> Ints:
+    def count(
+        self,
+        after: Predictions,
+        rows: Ints,
+        numbers: Ints,
+        before: Predictions | None = None,
+        weights: Floats | None = None,
+    ) -> Any:
         """Count the prediction of row ``rows[i]`` against rule ``numbers[i]``.
 
         ``before`` holds, row for row, the predictions that paired terms compare with. A rule of which no term can be
-        judged, for want of pairs or of scores, has no data.
+        judged, for want of pairs or of scores, has no data. With ``weights``, as when the positions of a row share its
+        one count, the counts are fractions.
         """
-        counts, order = self.zeros(), np.argsort(numbers, kind="stable")
+        counts, order = self.zeros() if weights is None else self.zeros() * 0.0, np.argsort(numbers, kind="stable")
         present, firsts = np.unique(numbers[order], return_index=True)
         scored = after.scored and (before is None or before.scored)
-        for number, chosen in zip(present, np.split(rows[order], firsts[1:]), strict=False):
+        for number, entries in zip(present, np.split(order, firsts[1:]), strict=False):
             if terms := measurable(self.terms[number], scored=scored, paired=before is not None):
-                predicted = after.take(chosen)
+                predicted, own = after.take(chosen := rows[entries]), None if weights is None else weights[entries]
                 obeys = obeyed(terms, predicted, None if before is None else before.take(chosen))
-                observed = [_first_hits(predicted.on, term) for term in self.soft[number]]
-                self.of_rule(counts, number)[:] = np.hstack([len(chosen), obeys.sum(), predicted.on.sum(), *observed])
-        return counts
+                observed = [_first_hits(predicted.on, term, own) for term in self.soft[number]]
+                if own is None:
+                    totals = [len(chosen), obeys.sum(), predicted.on.sum()]
+                else:
+                    totals = [own.sum(), own[obeys].sum(), own @ predicted.on.sum(axis=1)]
+                self.of_rule(counts, number)[:] = np.hstack([*totals, *observed])
+        return counts if weights is None else counts.round(9)
 
     def distributions(self, counts: Ints, number: int) -> Iterator[tuple[Floats, Ints]]:
         """Yield each soft consequence's stated probabilities and observed counts, with a last entry for the rest."""
@@ -67,10 +81,11 @@ class Tally:
         return scores
 
 
-def _first_hits(on: Bools, term: Shares) -> Ints:
+def _first_hits(on: Bools, term: Shares, weights: Floats | None) -> Any:
     """Count the rows in each concept. A value in two overlapping bins counts once, for the first."""
     hits = np.stack([on[:, atoms].any(axis=1) for atoms in term.sets], axis=1)
-    return np.bincount(hits.argmax(axis=1)[hits.any(axis=1)], minlength=len(term.sets))
+    some = hits.any(axis=1)
+    return np.bincount(hits.argmax(axis=1)[some], None if weights is None else weights[some], len(term.sets))
 
 
 def overall(scores: Floats) -> float:

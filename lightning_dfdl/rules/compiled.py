@@ -27,6 +27,8 @@ class CompiledRules:
         ranks: Each rule's level, where 0 is a must.
         ranked: Whether precedence can matter: there is a must, or there are two levels.
         compares: Which rules train on the outputs for two inputs. ``Unchanged()`` without a target trains on the label.
+        placed: The rules that have a ``where``. They meet others position by position, and never row by row.
+        companions: For each of those, the others that have the very same generator. One counterfactual serves them all.
     """
 
     def __init__(self, rules: Sequence[Rule], space: OutputSpace) -> None:
@@ -43,6 +45,8 @@ class CompiledRules:
                 for rule, terms in zip(rules, self.terms, strict=True)
             ]
         )
+        self.placed = frozenset(number for number, rule in enumerate(rules) if rule.where is not None)
+        self.companions = _companions(rules, self.terms)
         self._standing: dict[tuple[int, ...], list[int]] = {}
         self._pairs: dict[tuple[int, tuple[int, ...], tuple[int, ...]], bool] = {}
 
@@ -65,6 +69,13 @@ class CompiledRules:
 
     def standing(self, matched: Sequence[int], where: object) -> list[int]:
         """Return the matched rules without those that yield to a higher level. Musts that conflict are an error."""
+        if self.placed and self.ranked:
+            whole = self.standing_at([number for number in matched if number not in self.placed], where)
+            return sorted([*whole, *self.placed.intersection(matched)])
+        return self.standing_at(matched, where)
+
+    def standing_at(self, matched: Sequence[int], where: object) -> list[int]:
+        """As ``standing``, for the rules that cover one position."""
         if not self.ranked or not matched:
             return list(matched)
         key = tuple(matched)
@@ -118,6 +129,14 @@ class CompiledRules:
         It yields where rules of a higher level push the two predictions apart, or against its direction. A must never
         yields, and it is an error if other musts leave it no way to hold.
         """
+        if self.placed:
+            before, after = ([n for n in side if n not in self.placed] for side in (before, after))
+        if number in self.placed:
+            return True
+        return self.pair_stands_at(number, before, after, where)
+
+    def pair_stands_at(self, number: int, before: Sequence[int], after: Sequence[int], where: object) -> bool:
+        """As ``pair_stands``, for the rules that stand at one position of each input."""
         key = number, tuple(before), tuple(after)
         if key not in self._pairs:
             if len(self._pairs) > _REMEMBERED:
@@ -155,6 +174,14 @@ def distinct_rows(matches: Bools) -> tuple[Ints, Ints]:
     packed = np.ascontiguousarray(np.packbits(matches, axis=1))
     _, firsts, kinds = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
     return firsts, kinds
+
+
+def _companions(rules: Sequence[Rule], terms: Sequence[Sequence[Term]]) -> dict[int, list[int]]:
+    groups: dict[int, list[int]] = {}
+    for number, rule in enumerate(rules):
+        if rule.where is not None and rule.counterfactual is not None and not any(t.paired for t in terms[number]):
+            groups.setdefault(id(rule.counterfactual), []).append(number)
+    return {n: [other for other in group if other != n] for group in groups.values() if len(group) > 1 for n in group}
 
 
 def _problems(rule: Rule, space: OutputSpace) -> list[str]:

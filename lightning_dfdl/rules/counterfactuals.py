@@ -9,9 +9,10 @@ import numpy as np
 from lightning_dfdl.rules.generators import SetField, is_built_in
 from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.matchers import Always
+from lightning_dfdl.rules.positions import Edited
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.records import copied, same
-from lightning_dfdl.rules.rule import Rule, failure, holds, only_paired, swept
+from lightning_dfdl.rules.rule import Rule, failure, holds, only_paired, reads_target, swept
 from lightning_dfdl.rules.ruleset import NOWHERE, RuleSet
 from lightning_dfdl.rules.sweeps import Sweep
 from lightning_dfdl.rules.terms import Term, Wanted
@@ -37,10 +38,13 @@ class RowRandom:
 
 
 class Pool(NamedTuple):
-    """Records that can be resampled. ``read`` returns a row's record, and its model inputs if it has them ready."""
+    """Records that can be resampled. ``read`` returns a row's record, and its model inputs if it has them ready.
+
+    A target that has one label a position comes third.
+    """
 
     index: RowIndex  # type: ignore[assignment]
-    read: Callable[[int], tuple[Any, Any]]
+    read: Callable[[int], tuple[Any, ...]]
 
 
 class Counterfactual(NamedTuple):
@@ -50,11 +54,22 @@ class Counterfactual(NamedTuple):
         record: The record.
         inputs: Its model inputs, when it was resampled from a data set.
         overruled: Whether a higher level stands against its rule here, so that it is neither trained nor counted.
+        target: Its own target, if its generator or its data set gave one.
+        positions: As in ``Edited``.
+        resampled: Whether it is another row, and no edit of this one.
     """
 
     record: Any
     inputs: Any = None
     overruled: bool = False
+    target: Any = None
+    positions: Any = None
+    resampled: bool = False
+
+
+def resampled(record: Any, inputs: Any, target: Any = None) -> Counterfactual:
+    """Return a pool's row as a counterfactual."""
+    return Counterfactual(record, inputs, target=target, resampled=True)
 
 
 def _rides(rule: Rule, terms: Sequence[Term]) -> bool:
@@ -72,6 +87,7 @@ class Counterfactuals:
         riders: The rules that relate labels on every row. They are never drawn, since every row serves them all.
         drawable: Whether each rule can be drawn.
         draws_hints: Whether hints are drawn beside those, in a way of their own.
+        reads_target: Whether each rule's generator takes the row's target.
     """
 
     draws_hints = False
@@ -80,6 +96,7 @@ class Counterfactuals:
         self._measuring = measuring
         self._rules, self._compiled = tuple(rules), rules.compiled
         self._built_in = [is_built_in(rule.counterfactual) for rule in rules]
+        self.reads_target = [reads_target(rule.counterfactual) for rule in rules]
         self._tests_original = [only_paired(rule) for rule in rules]
         self._paired = [any(term.paired for term in terms) for terms in rules.compiled.terms]
         self.sweeps = {
@@ -135,7 +152,9 @@ class Counterfactuals:
         """Return how much the counterfactual of a row that matches these rules counts."""
         return 1.0
 
-    def make(self, number: int, record: Any, rng: np.random.Generator, where: str) -> Counterfactual | None:
+    def make(
+        self, number: int, record: Any, rng: np.random.Generator, where: str, target: Any = None
+    ) -> Counterfactual | None:
         """Return the rule's counterfactual, or ``None`` if the generator declines or leaves the concept."""
         rule = self._rules[number]
         if rule.counterfactual is None:
@@ -143,16 +162,20 @@ class Counterfactuals:
         else:
             try:
                 given = record if self._built_in[number] else copied(record)
-                made = Counterfactual(rule.counterfactual(given, rng))
+                new = rule.counterfactual(given, rng, *([copied(target)] if self.reads_target[number] else ()))
             except Exception as error:
                 raise failure(rule, "counterfactual generator", where, error) from error
+            made = Counterfactual(new)
+            if type(new) is Edited:
+                made = Counterfactual(new.record, target=new.target, positions=new.positions)
         if made.record is None:
             return None
         if self._measuring and self._paired[number] and same(made.record, record):
             return None  # any model predicts a row as it predicts that very row
         made_from = f"the counterfactual that rule {rule.name!r} made of {where}"
         if not (self._tests_original[number] or holds(rule, made.record, made_from)):
-            return None
+            others = self._compiled.companions.get(number, ())
+            return made if any(holds(self._rules[other], made.record, made_from) for other in others) else None
         if not self._compiled.ranked:
             return made
         after = self.standing(made.record, made_from)
@@ -186,10 +209,14 @@ class Counterfactuals:
         """Return the rules that a record matches, but for those that yield on it."""
         return self._compiled.standing(self._compiled.matches(record, where), where)
 
+    def standing_at(self, matched: Sequence[int], where: str) -> list[int]:
+        """Return those of the rules that cover one position which stand there."""
+        return self._compiled.standing_at(matched, where)
+
     def _resample(self, number: int, rng: np.random.Generator) -> Counterfactual:
         place = int(rng.random() * self._pool_sizes[number])
         for rows_by_rule, read in self._pools:
             if place < len(rows_by_rule[number]):
-                return Counterfactual(*read(int(rows_by_rule[number][place])))
+                return resampled(*read(int(rows_by_rule[number][place])))
             place -= len(rows_by_rule[number])
         return Counterfactual(None)

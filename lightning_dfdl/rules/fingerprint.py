@@ -31,6 +31,7 @@ def rule_digests(rule: Rule) -> dict[str, str]:
         "then": digest(frozenset(parts(rule))),
         "counterfactual": digest((rule.counterfactual, rule.applies_to)),
         **level,
+        **({} if rule.where is None else {"where": digest(rule.where)}),
     }
 
 

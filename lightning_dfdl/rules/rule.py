@@ -1,11 +1,10 @@
 """One rule: an input concept, what follows from it, and how to make new inputs that belong to it."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any, Literal
-
-import numpy as np
 
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules.consequences import Consequence, Direction, Then, parts_of
@@ -23,8 +22,9 @@ class Rule:
         when: A function of a record, or a declarative matcher.
         then: A concept, a mapping of concepts to probabilities, a consequence such as ``Never``, ``AtLeast`` or
             ``Increasing``, or a list of these, whose loss terms are summed.
-        counterfactual: ``fn(record, rng)``, which returns a new record or ``None`` to decline. Without one, a
-            training or unlabelled record of the same input concept is resampled.
+        counterfactual: ``fn(record, rng)``, which returns a new record or ``None`` to decline, or an
+            ``Edited`` to give it a new target. Without one, a training or unlabelled record of the same input concept
+            is resampled.
         applies_to: The rows for which the rule can be drawn. Defaults to the generator's own setting, to ``"all"``
             for a plain function, and to ``"matching"`` for resampling.
         source: Where the rule comes from. Reports show it.
@@ -32,6 +32,8 @@ class Rule:
         level: ``"must"`` for law, safety or physics, ``"should"`` for what you know, and ``"hint"`` for a rule of thumb
             that may be wrong. Where rules conflict on a row, the higher level stands.
         target: The adherence to train for. The rule's weight then adapts until it is met. A must's defaults to 0.995.
+        where: For a model with one answer a token, time step or pixel: a function from one sample's model inputs to a
+            Boolean mask of the positions that the rule speaks of. By default, all but padding and ignored targets.
 
     >>> from lightning_dfdl.rules import Between, Never, SetField
     >>> Rule("minors", Between(high=17, field="age"), Never("approve"), SetField("age", 17), level="must").target
@@ -41,13 +43,14 @@ class Rule:
     name: str
     when: Callable[[Any], Any]
     then: Then
-    counterfactual: Callable[[Any, np.random.Generator], Any] | None = None
+    counterfactual: Callable[..., Any] | None = None
     _: KW_ONLY
     applies_to: Literal["matching", "all"] | None = None
     source: str = ""
     notes: Mapping[str, str] = field(default_factory=dict)
     level: Literal["must", "should", "hint"] = "should"
     target: float | None = None
+    where: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -68,6 +71,8 @@ class Rule:
             raise RuleError(f"`when` is {self.when!r}. Give a function of a record, or a matcher such as Contains.")
         if self.counterfactual is not None and not callable(self.counterfactual):
             raise RuleError(f"`counterfactual` is {self.counterfactual!r}. Give a function fn(record, rng), or None.")
+        if self.where is not None and not callable(self.where):
+            raise RuleError("`where` is no function. Give one from a sample's model inputs to a Boolean mask.")
         if self.applies_to not in (None, "matching", "all"):
             raise RuleError(f"`applies_to` is {self.applies_to!r}. Give 'matching' or 'all'.")
         if self.level not in LEVELS:
@@ -103,6 +108,16 @@ def swept(rule: Rule) -> Direction | None:
 def default_reach(generator: object) -> str:
     """Return the ``applies_to`` of a rule that does not state one."""
     return "matching" if generator is None else getattr(generator, "applies_to", "all")
+
+
+def reads_target(generator: Any) -> bool:
+    """Return whether a generator asks for the row's target, by a third argument that has no default."""
+    try:
+        arguments = inspect.signature(generator).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    by_place = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return sum(argument.kind in by_place and argument.default is argument.empty for argument in arguments) == 3
 
 
 def parts(rule: Rule) -> tuple[Consequence, ...]:

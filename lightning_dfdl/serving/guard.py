@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_dfdl.errors import DataError, RuleError, SetupError, suggest
 from lightning_dfdl.rules import Rule, RuleSet, SetField
+from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Floats
 from lightning_dfdl.rules.ruleset import check_rules
 from lightning_dfdl.rules.terms import SameDecision, Shares, Steady, Term, obeyed
@@ -61,6 +62,7 @@ class Guard:
         hierarchy: Literal["lift", "nearest"] = "lift",
     ) -> None:
         check_rules(rules)
+        check_whole_rows(rules, "the guard", "Leave the rule out.")
         _check_choice("on_failure", on_failure, ("raise", "abstain"))
         _check_choice("precision", precision, [name for name in ROUNDING if name != "float64"])
         _check_choice("hierarchy", hierarchy, ("lift", "nearest"))

@@ -284,6 +284,6 @@ def _joining(logger: Any, ours: dict[str, Any]) -> Callable[..., Any]:
 
 def _changes(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> list[str]:
     groups = {"added": [name for name in new if name not in old], "removed": [name for name in old if name not in new]}
-    for piece in ("when", "then", "counterfactual", "level"):
+    for piece in ("when", "then", "counterfactual", "level", "where"):
         groups[f"changed the `{piece}` of"] = [n for n in new if n in old and new[n].get(piece) != old[n].get(piece)]
     return [f"{what} {named(names)}" for what, names in groups.items() if names]

@@ -28,6 +28,8 @@ def _rows(rules: Sequence[Rule], version: int, regression: bool) -> Rows:
     rows, reserved = [], {*map(key, COLUMNS[version]), "match"}
     for rule in rules:
         try:
+            if rule.where is not None:
+                raise RuleError("its `where` is code")
             if clash := [
                 name for name in rule.notes if key(name) in reserved or (version > 1 and misspelt_condition(name))
             ]:

@@ -102,7 +102,7 @@ class TrainingStep(WrappedStep):
             total = watched.total(loss, made, predict, alpha=self._alpha)
             if self._first and made.size > 1 and (self.access.replays or self._has_transfer_hooks):
                 self._probe(watched, predict, made.size)
-        if watched.real is not None and watched.real.scores.space.regression and made.size > 1:
+        if watched.real is not None and watched.real.scores.space.regression and made.size > 1 and not made.positions:
             self.last_rows = (
                 watched.real.scores.values.detach(),
                 made.targets if made.real_targets is None else made.real_targets,
@@ -112,7 +112,7 @@ class TrainingStep(WrappedStep):
 
     def _probe(self, watched: RuleStep, predict: Step, rows: int) -> None:
         def scores_of(batch: Any) -> Tensor:
-            return watched.aside(self.transferred(batch, noisy=False), rows, predict).scores.values.detach()
+            return watched.aside(self.transferred(batch, noisy=False), watched.shape, predict).scores.values.detach()
 
         batch, self._untouched = self._untouched, None
         check_rows_stay(scores_of, batch, rows, self.module.device, replays=self.access.replays)

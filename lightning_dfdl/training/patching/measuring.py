@@ -12,9 +12,11 @@ from lightning_dfdl.core.hardest import choose, gathered
 from lightning_dfdl.core.isolation import isolated
 from lightning_dfdl.core.loss import RuleLoss
 from lightning_dfdl.core.outputs import OutputReader, Scores
+from lightning_dfdl.core.position_counts import counted_by_position, counted_on_tries
+from lightning_dfdl.core.positions import Shape, on_real_rows
 from lightning_dfdl.core.tracing import Tracer
 from lightning_dfdl.errors import DFDLError, DFDLWarning
-from lightning_dfdl.rules.adherence import Tally
+from lightning_dfdl.rules.adherence import PARTS, Tally
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.training.patching.loaders import Outbox
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
@@ -65,20 +67,29 @@ class MeasuringStep(WrappedStep):
         _, made, notes = self.prepared
         assert made is not None and notes.drawn is not None and notes.drawn.matches is not None
 
-        def aside(other: Any) -> Scores:
+        made = self._loss.as_read(made)
+
+        def aside(other: Any, shape: Shape) -> Scores:
             with isolated(list(self.module.modules()), self.module.device):
-                return self._tracer.of_run(other, made.size, predict).scores
+                return self._tracer.of_run(other, shape, predict).scores
 
         if self._tracer.replays and made.real is None:
-            real = self._tracer.of_step(calls, batch, made.size, predict).scores
+            real = self._tracer.of_step(calls, batch, made.real_shape, predict).scores
         else:
-            real = aside(batch if made.real is None else made.real)
+            real = aside(batch if made.real is None else made.real, made.real_shape)
         rows, numbers = notes.drawn.matches
+        if made.positions is not None:
+            kept = rows < notes.real_rows
+            self._counts[0] += counted_by_position(self._tally, on_real_rows(made, rows[kept], numbers[kept]), real)
+            if (kept := made.rows < notes.real_rows).any() or self.trainer.world_size > 1:
+                tries = [aside(other, made.shape(n)) for n, other in enumerate((made.batch, *made.more))]
+                self._counts[1] += counted_on_tries(self._tally, made, tries, real, self._loss.sweeps, kept)
+            return
         predictions, counted = real.predictions(), rows < notes.real_rows
         self._counts[0] += self._tally.count(predictions, rows[counted], numbers[counted])
         counted = made.rows < notes.real_rows
         if counted.any() or self.trainer.world_size > 1:  # a sharded model runs on all ranks or on none
-            after, before = self._worst(made, [aside(other) for other in (made.batch, *made.more)], real)
+            after, before = self._worst(made, [aside(other, made.size) for other in (made.batch, *made.more)], real)
             earlier = predictions if before is real else before.predictions()
             self._counts[1] += self._tally.count(after.predictions(), made.rows[counted], made.rules[counted], earlier)
 
@@ -94,7 +105,7 @@ class MeasuringStep(WrappedStep):
 
     def reset(self) -> None:
         """Start an epoch."""
-        self._counts = np.stack([self._tally.zeros()] * 2)
+        self._counts = np.stack([self._tally.zeros()] * 2).astype(np.float64)
 
     def figures(self) -> tuple[Floats, Floats]:
         """Return each rule's adherence on real rows and on counterfactuals, over all ranks. NaN means no data."""
@@ -103,7 +114,7 @@ class MeasuringStep(WrappedStep):
             warnings.warn(f"{doubt} They were read as logits.", DFDLWarning, stacklevel=2)
         counts = np.append(self._counts, self._failed)
         if self.trainer.world_size > 1:
-            counts = self.trainer.strategy.reduce(torch.from_numpy(counts).to(self.module.device), reduce_op="sum")
-            counts = counts.cpu().numpy()
+            whole = torch.from_numpy(np.rint(counts * PARTS).astype(np.int64))
+            counts = self.trainer.strategy.reduce(whole.to(self.module.device), reduce_op="sum").cpu().numpy() / PARTS
         real, made = counts[:-1].reshape(2, -1) * (counts[-1] == 0)
         return self._tally.scores(real), self._tally.scores(made)
