@@ -60,11 +60,15 @@ def _provided_for(rule: Rule) -> set[Any]:
     return {leaf.field for leaf in leaves(rule.when) if isinstance(leaf, Missing)}
 
 
+def _lists_numbers(leaf: Any) -> bool:
+    return isinstance(leaf, OneOf) and bool(leaf.numbers) and not any(lacks_value(v, numeric=True) for v in leaf.values)
+
+
 def needed_by(rule: Rule) -> list[Unknown]:
     """Return a test for each field that a rule reads, but for those of which it asks whether they are missing."""
     provided = _provided_for(rule)
     return [
-        Unknown(field, isinstance(leaf, Between | Compare) or (isinstance(leaf, OneOf) and bool(leaf.numbers)))
+        Unknown(field, isinstance(leaf, Between | Compare) or _lists_numbers(leaf))
         for leaf in leaves(rule.when)
         for field in fields_of(leaf) or ()
         if field not in provided
@@ -180,17 +184,17 @@ class Conditions:
                 if isinstance(leaf, OneOf) and not leaf.numbers:
                     self._texts[leaf.field] = rule, leaf
         read = (field for _, rule in self._rules for leaf in leaves(rule.when) for field in fields_of(leaf) or ())
-        self.fields = list(dict.fromkeys(read))
+        self.fields, self.reads_records = list(dict.fromkeys(read)), bool(self._rules)
 
-    def match(self, records: Any, count: int) -> tuple[Bools, dict[int, str]]:
+    def match(self, records: Any, count: int | None = None) -> tuple[Bools, dict[int, str]]:
         """Return the (rows, rules) matches, and what is wrong with each row that cannot be read."""
-        matches, problems = np.ones((count, self._count), dtype=bool), dict[int, str]()
+        if not self._rules or count == 0:
+            return np.ones((count or 0, self._count), dtype=bool), {}
         if records is None:
-            if self._rules and count:
-                raise SetupError(f"Rule {self._rules[0][1].name!r} reads the input. Pass records=, one for each row.")
-            return matches, problems
+            raise SetupError(f"Rule {self._rules[0][1].name!r} reads the input. Pass records=, one for each row.")
         batch = Batch(records, self.fields)
-        if batch.count != count:
+        matches, problems = np.ones((batch.count, self._count), dtype=bool), dict[int, str]()
+        if count not in (None, batch.count):
             raise SetupError(f"There are {batch.count} records for {count} rows of scores. Give one for each row.")
         self._refuse_codes(batch)
         for unknown, rule in self._needed.items():
@@ -198,7 +202,7 @@ class Conditions:
                 problems.setdefault(row, no_value(rule, unknown.field))
         for rule, function in self._functions:
             provided = _provided_for(rule)
-            for row in range(count):
+            for row in range(batch.count):
                 try:
                     missing = [field for field in _missing_for(function, batch.record(row)) if field not in provided]
                 except Exception:  # the rule itself meets the record below, and names the error if it gets this far

@@ -1,10 +1,10 @@
 """The guard: no must is broken in service, and each change has a reason."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from lightning_dfdl.serving.multilabel import MultiLabel
 from lightning_dfdl.serving.regression import Regression
 from lightning_dfdl.serving.scores import GivenScores, are_logits
 from lightning_dfdl.serving.single import SingleLabel
+
+if TYPE_CHECKING:
+    from lightning_dfdl.serving.module import GuardedModel
 
 Outputs = Literal["logits", "probabilities"]
 
@@ -116,6 +119,37 @@ class Guard:
         given = GivenScores(scores, self.space)
         matches, unreadable = self.conditions.match(records, len(given.values))
         return self.decide(given, matches, unreadable, records, outputs=outputs, first_row=first_row)
+
+    def wrap(
+        self,
+        model: Callable[..., Any],
+        fields: Sequence[Any] | None = None,
+        *,
+        scaler: Any = None,
+        categories: Mapping[Any, Sequence[Any]] | None = None,
+        decisions: bool = False,
+    ) -> "GuardedModel":
+        """Return an ``nn.Module`` from inputs to guarded scores, which exports with ``torch.export`` and to ONNX.
+
+        It also enforces an ``Unchanged`` over the values of a ``SetField``, by averaging the model over them.
+
+        Args:
+            model: From a (rows, fields) tensor, or any other inputs, to (rows, labels) scores.
+            fields: The name of each column of the inputs. Defaults to the names that the scaler was fitted on.
+            scaler: A fitted scikit-learn scaler, or a module, from raw inputs to the model's. Rules read the raw ones.
+            categories: For a field that rules read as text, its values. The inputs hold a value's place in that list.
+            decisions: Whether to return the predictions beside the scores, so that no caller has to derive them.
+
+        >>> import torch
+        >>> from lightning_dfdl.rules import Between
+        >>> rules = RuleSet([Rule("minors", Between(high=17, field="age"), "no", level="must")], labels=["yes", "no"])
+        >>> served = Guard(rules).wrap(torch.nn.Linear(2, 2), fields=["age", "income"])
+        >>> served(torch.tensor([[16.0, 2.5]])).argmax(dim=1)
+        tensor([1])
+        """
+        from lightning_dfdl.serving.module import GuardedModel
+
+        return GuardedModel(self, model, fields, scaler, categories, decisions)
 
     def decide(
         self,

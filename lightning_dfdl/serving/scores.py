@@ -57,9 +57,14 @@ class GivenScores:
         return self.like(values.reshape(self._shape))
 
 
+def shows_logits(values: Floats) -> bool:
+    """Return whether some score is no probability."""
+    return bool(((values < -1e-6) | (values > 1 + 1e-6))[np.isfinite(values)].any())
+
+
 def are_logits(values: Floats, space: OutputSpace) -> bool | None:
     """Return whether scores of an undeclared kind are logits, or ``None`` if they do not show it."""
-    if ((values < -1e-6) | (values > 1 + 1e-6))[np.isfinite(values)].any():
+    if shows_logits(values):
         return True
     if space.single and values.shape[1] > 1:
         off = np.abs(values[np.isfinite(values).all(axis=1)].sum(axis=1) - 1) > 2e-2
