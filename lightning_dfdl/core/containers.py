@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_IN_NUMPY = {None: None, torch.float32: np.float32}
+
 
 def shallow(container: Any) -> Any:
     """Copy a sample or a batch just enough that popping its keys does not reach the original."""
@@ -64,5 +66,8 @@ def has_rows(leaf: Any, rows: int) -> bool:
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy an array or a tensor to a device. Only CUDA keeps such a copy in order without waiting for it."""
-    tensor = torch.as_tensor(values, dtype=dtype)
+    if type(values) is np.ndarray and dtype in _IN_NUMPY and values.flags.writeable:  # several times quicker
+        tensor = torch.from_numpy(values if dtype is None else values.astype(_IN_NUMPY[dtype]))
+    else:
+        tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if tensor.device == device else tensor.to(device, non_blocking=device.type == "cuda")

@@ -46,6 +46,11 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[N
             del table[_HOOK_KEY]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Return whether the user has hooks on a module or any submodule."""
+    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+
+
 def own_buffers(module: nn.Module) -> Any:
     """Return the table that holds a module's own buffers."""
     return module._buffers

@@ -52,6 +52,12 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     return values
 
 
+def _added(costs: EntryCosts, made: RuleBatch, logits: Tensor, before: Tensor | None = None) -> Tensor:
+    """Return the sum of all entries' costs. With none it still depends on the logits, as DDP needs."""
+    found = [part.costs.sum() for part in costs(logits, made, before)] or [logits[:0].sum()]
+    return sum(found[1:], found[0])
+
+
 class RuleLoss(nn.Module):
     """The cost of each rule on a batch of counterfactuals, with the concept head and the rules' weights.
 
@@ -262,11 +268,12 @@ class RuleLoss(nn.Module):
             cost = self._head_cost(made, after.features) if flat else added_up(self._head_cost, made, after.features)
             terms["head_loss"] = cost * per_row
             total = total.add(terms["head_loss"], alpha=shared)
-        if self._on_output.any():
+        if self._all_shared and self.on != "head" and made.positions is None:  # one weight, so no cost per rule
+            earlier = before and before.scores.logits()
+            terms["output_loss"] = _added(self.output_costs, made, after.scores.logits(), earlier) * per_row
+            total = total.add(terms["output_loss"], alpha=shared)
+        elif self._on_output.any():
             costs = self.forward(after.scores, made, before and before.scores)
-            if self._all_shared and self.on != "head":
-                terms["output_loss"] = costs.sum()
-                return total.add(terms["output_loss"], alpha=shared), terms
             fixed = np.where(self._shared, shared * self._on_output, own * self._hints)
             fixed, adapts = to_device(np.stack([fixed, self.adapting.adapts]), costs.device, costs.dtype)
             terms["output_loss"] = costs.sum()
@@ -274,9 +281,7 @@ class RuleLoss(nn.Module):
         return total, terms
 
     def _head_cost(self, made: RuleBatch, features: Tensor, _: None = None) -> Tensor:
-        logits = self.concept_head(features)
-        found = [part.costs.sum() for part in self._head_costs(logits, made)] or [logits[:0].sum()]
-        return sum(found[1:], found[0])
+        return _added(self._head_costs, made, self.concept_head(features))
 
     def _concept_cost_at(self, positions: RuleBatch, features: Tensor, _: None) -> Tensor:
         return self._concept_cost(features, positions.targets, positions.weights)
@@ -285,7 +290,11 @@ class RuleLoss(nn.Module):
         """Return the head's cross-entropy against the concepts of the real rows' labels."""
         if targets is None:
             raise SetupError("The concept head learns from the rows' labels. Give the RuleBatch `targets`, or beta=0.")
-        rows, concepts, shares = concept_weights(self.rules.compiled.space, targets)
+        space = self.rules.compiled.space
+        if targets.ndim == 1 and not self.rules.concepts and isinstance(scale, float):  # the concepts are the labels
+            logits, labels = self.concept_head(features), to_device(targets, features.device)
+            return nn.functional.cross_entropy(logits, labels, ignore_index=-1, reduction="sum") * scale
+        rows, concepts, shares = concept_weights(space, targets)
         costs = picked(self.concept_head(features).log_softmax(dim=1), rows, concepts)
         scale = scale[rows] if isinstance(scale, np.ndarray) else scale
         return costs.dot(to_device(shares * scale, costs.device, costs.dtype))

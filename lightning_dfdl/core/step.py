@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl.core.batch import RuleBatch
+from lightning_dfdl.core.containers import shallow
+from lightning_dfdl.core.fusing import arguments_of, fused
 from lightning_dfdl.core.hardest import assembled, choose
 from lightning_dfdl.core.hooks import uses_reentrant_checkpointing
 from lightning_dfdl.core.isolation import SpareBuffers, isolated
@@ -83,11 +85,26 @@ class RuleStep:
     """
 
     def __init__(self, watcher: Watcher, batch: Any, calls: list[Call], modules: list[nn.Module]) -> None:
-        self._watcher, self._batch, self._calls, self._modules = watcher, batch, calls, modules
+        self._watcher, self._batch, self.calls, self._modules = watcher, batch, calls, modules
         self._buffers: SpareBuffers | None = None
         self.terms: dict[str, Tensor] = {}
         self.real: Reading | None = None
         self.shape: Shape = 0
+        self._fused: list[Call] = []
+
+    @contextmanager
+    def taking_along(self, made: RuleBatch, replay: Run, device: torch.device) -> Iterator[None]:
+        """Let the network's run on the real batch, in this block, take the counterfactuals along."""
+        network, plain = self._watcher.tracer.holder, made.before is None and not made.more and made.positions is None
+        arguments = None
+        if network is not None and plain and len(made.rules) and self._watcher.loss.trains_on_counterfactuals:
+            with isolated(self._modules, device):
+                arguments = arguments_of(network, lambda: replay(shallow(made.batch)))
+        if network is None or arguments is None:
+            yield
+            return
+        with fused(network, arguments, made.size, self.calls) as self._fused:
+            yield
 
     def total(self, loss: Tensor, made: RuleBatch, predict: Run, *, alpha: float | None = None) -> Tensor:
         """Return the whole loss. The model's buffers, attributes and random streams are left as they were.
@@ -108,14 +125,17 @@ class RuleStep:
         self.shape = made.shape()
         watcher.statistics.settle(loss)
         if watcher.tracer.replays:
-            self.real = watcher.tracer.of_step(self._calls, self._batch, made.real_shape, predict)
+            self.real = watcher.tracer.of_step(self.calls, self._batch, made.real_shape, predict)
         after = before = None
         # Ranks must run the same layers, so only a lone process may skip a batch that no rule reaches.
         if rule_loss.trains_on_counterfactuals and (len(made.rules) or not watcher.alone):
             made = self._hardest(made, predict) if made.more else made
             # Both start from one random state, so the two inputs of a pair get the same dropout mask.
             before = None if made.before is None else self.aside(made.before, made.shape_before, predict)
-            after = self.aside(made.batch, made.shape(), predict)
+            if self._fused:
+                after = watcher.tracer.of_step(self._fused, made.batch, made.shape(), predict)
+            else:
+                after = self.aside(made.batch, made.shape(), predict)
         features = None
         if rule_loss.has_head and (rule_loss.beta > 0 or (not watcher.checked and rule_loss.on == "head")):
             features = self._real_features(made, predict)
@@ -158,7 +178,7 @@ class RuleStep:
         elif made.real is None:
             if tracer.layer is None:
                 self.aside(self._batch, made.real_shape, predict)  # shows which layer is meant
-            features = tracer.features_of_step(self._calls, self._batch, made.real_shape)
+            features = tracer.features_of_step(self.calls, self._batch, made.real_shape)
         if features is None:
             features = self.aside(self._batch if made.real is None else made.real, made.real_shape, predict).features
         assert features is not None

@@ -55,8 +55,8 @@ class Tracer:
         self.replays, self._training, self._wants_features = replays, training, features
         self._needs_layer = features or replays
         self.layer: nn.Module | None = None
-        self._holder: nn.Module | None = None
-        self._holder_runs_hooks = True
+        self.holder: nn.Module | None = None
+        self.holder_runs_hooks = True
         self._calls_per_run = 1
         self._output_place: int | None = None
         self._layer_gives_logits: bool | None = None
@@ -71,7 +71,7 @@ class Tracer:
         if self._nudging and module is self.layer:
             output = output + torch.arange(1, output.shape[-1] + 1, device=output.device)
         self.calls.append(Call(module, args[0] if args else None, output, by_hook))
-        last = module is self._holder and by_hook == self._holder_runs_hooks
+        last = module is self.holder and by_hook == self.holder_runs_hooks
         if self.may_leave and last and 0 < self._leave_after <= len(self.layer_calls(self.calls)):
             self.leave()
         return output if self._nudging else None
@@ -115,9 +115,9 @@ class Tracer:
         outer, self.calls = self.calls, []
         try:
             with ExitStack() as stack:
-                if self.layer is not None and self._holder is not None:
-                    stack.enter_context(hooked({self.layer, self._holder}, self._hook))
-                    watched = [] if self._holder_runs_hooks else [self._holder]
+                if self.layer is not None and self.holder is not None:
+                    stack.enter_context(hooked({self.layer, self.holder}, self._hook))
+                    watched = [] if self.holder_runs_hooks else [self.holder]
                 elif self._needs_layer:
                     stack.enter_context(uncompiled(self._model))
                     stack.enter_context(hooked(self._model.modules(), self._hook))
@@ -144,8 +144,8 @@ class Tracer:
         self.layer = layer
         if not self.layer_calls(calls):
             raise self._did_not_run()
-        self._holder = outermost_holder(calls, layer)
-        self._holder_runs_hooks = any(call.module is self._holder and call.hooked for call in calls)
+        self.holder = outermost_holder(calls, layer)
+        self.holder_runs_hooks = any(call.module is self.holder and call.hooked for call in calls)
         self._calls_per_run = len(self.layer_calls(calls))
         if self._training and getattr(self._model, "global_rank", 0) == 0:
             _log.info("Rules read the model at layer %r. Pass layer= to choose another.", name_of(layer, self._model))
@@ -200,7 +200,7 @@ class Tracer:
         """Return the layer's own output, and what the model returned that could be made of it."""
         place = self._chosen(calls)[0]
         own = calls[place].output
-        returned = next((call.output for call in calls[place:] if call.module is self._holder), own)
+        returned = next((call.output for call in calls[place:] if call.module is self.holder), own)
         resized = self._by_position and isinstance(self.layer, CONVOLUTIONS)
         return own, (possible_outputs(returned, own, resized=resized) if isinstance(own, Tensor) else []) or [own]
 
@@ -260,7 +260,7 @@ class Tracer:
     def _replayed(self, batch: Any, step: Callable[[Any], Any]) -> list[Call]:
         with self.listening() as calls:
             # An exception inside compiled code would silently turn compilation off.
-            self.may_leave = self._holder is not None and not is_compiled(self._model) and not is_compiled(self._holder)
+            self.may_leave = self.holder is not None and not is_compiled(self._model) and not is_compiled(self.holder)
             if not self.may_leave:
                 use_spare_containers(self._model)
             try:

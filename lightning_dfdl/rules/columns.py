@@ -73,7 +73,7 @@ class Draws:
     @classmethod
     def of_rows(cls, rows: Any, seed: int) -> "Draws":
         """Return the streams of some row numbers, under a well-mixed seed of 64 bits."""
-        return cls(_mixed(np.asarray(rows).astype(np.uint64) + np.uint64(seed)))
+        return cls(np.asarray(rows).astype(np.uint64) + np.uint64(seed))
 
     def take(self, rows: Any, branch: int = 0) -> "Draws":
         """Return the streams of some rows. Different branches draw different numbers."""
@@ -82,7 +82,7 @@ class Draws:
     def uniform(self) -> NDArray[np.float64]:
         """Return one number in [0, 1) a row."""
         self._drawn += 1
-        return np.asarray((_mixed(self._keys + np.uint64(self._drawn * _GOLDEN % 2**64)) >> _SHIFTS[3]) * 2.0**-53)
+        return np.asarray((_mixed(_mixed(self._keys) + np.uint64(self._drawn * _GOLDEN % 2**64)) >> _SHIFTS[3]) * 2.0**-53)
 
     def normal(self) -> NDArray[np.float64]:
         """Return one standard normal number a row."""

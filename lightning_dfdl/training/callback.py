@@ -59,6 +59,8 @@ class DomainFaithfulCallback(Callback):
             Eq. 5. A direction always trains on the worst pair of a sweep, of at least 9 points.
         without: The names of rules to leave out of training, such as those that ``search`` dropped. Their adherence
             is still measured.
+        fused: Run the real batch and its counterfactuals through the network in one pass, where the first step shows
+            that this computes the same, dropout masks aside. It saves time on small batches.
 
     >>> import lightning as L
     >>> from lightning_dfdl.rules import Between, Rule, SetField
@@ -82,17 +84,20 @@ class DomainFaithfulCallback(Callback):
         head_lr: float = 1e-3,
         hardest: int = 1,
         without: Iterable[str] = (),
+        fused: bool = False,
     ) -> None:
         self._loss = RuleLoss(rules, alpha, beta, on=on, layer=layer, pooling=pooling, head_lr=head_lr)
         if forward is not None and not callable(forward):
             raise SetupError(f"forward is {forward!r}. Give a function: lambda module, batch: module(batch[0]).")
         if forward is not None and call is not None:
             raise SetupError("call= picks a run of the user's step, which forward= replaces. Pass only one of them.")
+        if forward is not None and fused:
+            raise SetupError("fused= joins the user's step, which forward= replaces. Pass only one of them.")
         if backward is not None and backward < 0:
             raise SetupError(f"backward is {backward}. Count the step's manual_backward calls from 0.")
         self.rules, self._hardest = rules, check_count("hardest", hardest, 1)
         self.without = _left_out(rules, without)
-        self._access = Access(forward, call, backward)
+        self._access = Access(forward, call, backward, fused)
         self._trained: weakref.ref[Any] | None = None
         self._patches: ExitStack | None = None
         self._training: TrainingStep | None = None
@@ -165,6 +170,8 @@ class DomainFaithfulCallback(Callback):
         self._trained, self._validated = weakref.ref(module), None
         if module.automatic_optimization and self._access.backward:
             raise SetupError("backward= is for manual optimization, and this module's is automatic. Leave it out.")
+        if self._access.fused and not module.automatic_optimization:
+            raise SetupError("fused= is for automatic optimization, and this module's is manual. Leave it out.")
         kind = AutomaticStep if module.automatic_optimization else ManualStep
         return kind(trainer, module, data.outboxes["train"], self._loss, self._access)
 

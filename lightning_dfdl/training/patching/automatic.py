@@ -1,5 +1,6 @@
 """Putting the composed loss in place of the one that ``training_step`` returns."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_dfdl.core.containers import cloned, shallow
+from lightning_dfdl.core.fusing import obstacle, state_of
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.loss import RuleLoss, sum_over_ranks
 from lightning_dfdl.core.step import RuleStep, Watcher
@@ -20,6 +22,8 @@ from lightning_dfdl.training.patching.internals import (
 from lightning_dfdl.training.patching.loaders import Outbox, members_of
 from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
+
+_log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
 
 
 class TrainingStep(WrappedStep):
@@ -40,6 +44,7 @@ class TrainingStep(WrappedStep):
         self._hooked: set[Any] = set()
         self._hooks = ExitStack()
         self._untouched: Any = None
+        self.rows_are_independent = False  # until the first step shows it
         self._terms: dict[str, Tensor] = {}
         self.last_rows: tuple[Tensor, Any] | None = None
 
@@ -115,7 +120,9 @@ class TrainingStep(WrappedStep):
             return watched.aside(self.transferred(batch, noisy=False), watched.shape, predict).scores.values.detach()
 
         batch, self._untouched = self._untouched, None
-        check_rows_stay(scores_of, batch, rows, self.module.device, replays=self.access.replays)
+        self.rows_are_independent = check_rows_stay(
+            scores_of, batch, rows, self.module.device, replays=self.access.replays
+        )
 
     def _keep(self, terms: dict[str, Tensor]) -> None:
         self._terms = {name: value.detach() for name, value in terms.items()}
@@ -139,6 +146,7 @@ class AutomaticStep(TrainingStep):
     """Automatic optimization."""
 
     _users_loss: Tensor | None = None
+    _fuses = False
 
     def install(self, stack: ExitStack) -> None:
         super().install(stack)
@@ -163,11 +171,22 @@ class AutomaticStep(TrainingStep):
         return super().begin()
 
     def run(self, step: Step, batch: Any) -> Any:
-        with self.watcher.step(shallow(batch)) as watched:
+        assert self.prepared is not None and self.prepared.made is not None
+        made, deciding = self.prepared.made, self.access.fused and self._first
+        state = state_of(self.module) if deciding else []
+        with (
+            self.watcher.step(shallow(batch)) as watched,
+            watched.taking_along(made, step, self.module.device) if self._fuses else nullcontext(),
+        ):
             result = step(batch)
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if not isinstance(loss, Tensor):
             return result
         self._users_loss = loss.detach()
         total = self.total(watched, loss, step)
+        if deciding:
+            reason = obstacle(self.watcher.tracer, watched.calls, made.size, state, self.module)
+            self._fuses = reason is None and self.rows_are_independent
+            if not self._fuses:
+                _log.info("fused=True is not used, since %s.", reason or "one row changes the outputs for others")
         return {**result, "loss": total} if isinstance(result, Mapping) else total

@@ -23,16 +23,20 @@ _TRIALS = 5  # each from another random state, since a step may blend only some 
 
 def check_rows_stay(
     scores_of: Callable[[Any], Tensor], batch: Any, rows: int, device: torch.device, *, replays: bool
-) -> None:
-    """Replace a batch's first row by its last, and see which outputs change. All ranks run the model equally often."""
+) -> bool:
+    """Replace a batch's first row by its last, and return whether only that row's outputs change.
+
+    All ranks run the model equally often.
+    """
 
     def with_first(row: int) -> Tensor:
-        order = [row, *range(1, rows)]
-
         def edited(found: list[Any]) -> Any:
-            if not has_rows(leaf := found[0], rows):
-                return leaf.clone() if isinstance(leaf, Tensor) else leaf
-            return leaf[order] if hasattr(leaf, "shape") else type(leaf)(leaf[place] for place in order)
+            leaf = found[0]
+            if isinstance(leaf, Tensor):
+                return torch.cat([leaf[row : row + 1], leaf[1:]]) if has_rows(leaf, rows) else leaf.clone()
+            if not has_rows(leaf, rows):
+                return leaf
+            return leaf[[row, *range(1, rows)]] if isinstance(leaf, np.ndarray) else leaf[row : row + 1] + leaf[1:]
 
         return scores_of(zipped(edited, [batch]))
 
@@ -48,7 +52,7 @@ def check_rows_stay(
             noisy = noisy or (trial == 0 and bool(differing(plain, with_first(0)).any()))  # a generator of its own
             random.getrandbits(4096), np.random.random(97), torch.rand(97), torch.rand(97, device=device)
     if noisy or not changed[1:].any():
-        return
+        return not noisy
     remedy = _FORWARD if replays else "Make forward= and the batch-transfer hooks keep each row in its place."
     if not changed[0]:
         raise SetupError(f"The step moves the rows of a batch, so rules would be applied to the wrong ones. {remedy}")
@@ -58,6 +62,7 @@ def check_rows_stay(
         DFDLWarning,
         stacklevel=2,
     )
+    return False
 
 
 def _state(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

@@ -26,6 +26,7 @@ class Access:
     forward: Callable[[Any, Any], Any] | None
     call: int | None
     backward: int | None
+    fused: bool
 
     @property
     def replays(self) -> bool:
