@@ -8,6 +8,7 @@ from typing import Any
 
 import lightning as L
 import pandas as pd
+from scipy import stats
 
 WARM_UP = 2
 _PATIENCE = 600  # seconds, after which another trainer must have failed
@@ -51,3 +52,9 @@ def quartiles(values: Any) -> str:
     """Return the median, and the range of the middle half."""
     low, middle, high = values.quantile([0.25, 0.5, 0.75])
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def median_and_interval(values: Any) -> str:
+    """Return the median with its 95% confidence interval, from order statistics."""
+    low, high = stats.quantile_test(values, q=values.median()).confidence_interval(0.95)
+    return f"{values.median():.3f} ({low:.3f} to {high:.3f})"

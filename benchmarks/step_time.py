@@ -1,8 +1,8 @@
 """A training step with the plugin, against a hand-written module with the same loss. Run it on a quiet machine.
 
-The hand-written module trains its head with the model's own optimizer, and logs only its task loss. It comes in two
-forms: one runs the rule's own Python functions on each row, as the plugin must, and one edits the whole batch with a
-single tensor operation, which only some rules allow. Times include loading the batch.
+The hand-written module edits the whole batch with one tensor operation, trains its head with the model's own optimizer,
+and logs only its task loss. With BatchNorm it normalises counterfactuals by their own statistics, which is cheaper than
+what the plugin does, and wrong. Times include loading the batch.
 """
 
 import copy
@@ -21,21 +21,26 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.relay import WARM_UP, quartiles, step_times
+from benchmarks.relay import WARM_UP, median_and_interval, step_times
 from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
+from lightning_dfdl.rules import Equals, SetField
 from lightning_dfdl.tasks import recipe
 
 ALPHA, BETA, CLASSES, MARK = 0.2, 0.5, 4, 7
 
 
 class Plain(L.LightningModule):
-    def __init__(self, trunk: nn.Module, width: int) -> None:
+    def __init__(self, trunk: nn.Module, width: int, classes: int = CLASSES) -> None:
         super().__init__()
-        self.trunk, self.out = copy.deepcopy(trunk), nn.Linear(width, CLASSES)
+        self.trunk, self.out = copy.deepcopy(trunk), nn.Linear(width, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.out(self.trunk(x))
+        return logits
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss = F.cross_entropy(self.out(self.trunk(batch[0])), batch[1])
+        loss = F.cross_entropy(self(batch[0]), batch[1])
         self.log("loss", loss)
         return loss
 
@@ -49,10 +54,9 @@ class HandWritten(Plain):
         self.head = nn.Linear(width, CLASSES)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        x, y = batch[:2]
-        made, wanted = batch[2] if len(batch) > 2 else x.clone(), torch.ones_like(y)
-        if len(batch) == 2:
-            made.flatten(1)[:, 0] = MARK
+        x, y = batch
+        made, wanted = x.clone(), torch.ones_like(y)
+        made.flatten(1)[:, 0] = MARK
         z, z_made = self.trunk(x), self.trunk(made)
         loss = F.cross_entropy(self.out(z), y)
         self.log("loss", loss)
@@ -65,16 +69,8 @@ def marked(x: Tensor, rng: np.random.Generator) -> Tensor:
     return x
 
 
-RULES = RuleSet([Rule("mark", lambda x: x.view(-1)[0].item() == MARK, "1", marked)], labels=range(CLASSES))
-
-
-class RowByRow(TensorDataset):
-    rng = np.random.default_rng(0)
-
-    def __getitem__(self, row: int) -> Any:
-        x, y = self.tensors[0][row], self.tensors[1][row]
-        made = marked(x.clone(), self.rng)
-        return x, y, made if RULES[0].when(made) else x
+BUILT_IN = RuleSet([Rule("mark", Equals(MARK, field=0), "1", SetField(0, MARK))], labels=range(CLASSES))
+FUNCTIONS = RuleSet([Rule("mark", lambda x: x.view(-1)[0].item() == MARK, "1", marked)], labels=range(CLASSES))
 
 
 class Bert(nn.Module):
@@ -100,12 +96,19 @@ class Case:
     inputs: Callable[[int], Tensor]
     batch_size: int
     steps: int
+    rules: RuleSet
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(16, 32), nn.ReLU())
 
 
 CASES = {
-    "tiny MLP": Case(lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU()), 32, lambda n: torch.randn(n, 16), 32, 500),
-    "small BERT": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 64)), 16, 40),
-    "ResNet-18": Case(resnet, 512, lambda n: torch.randn(n, 3, 32, 32), 16, 20),
+    "mlp": Case(mlp, 32, lambda n: torch.randn(n, 16), 32, 2000, BUILT_IN),
+    "mlp-functions": Case(mlp, 32, lambda n: torch.randn(n, 16), 32, 2000, FUNCTIONS),
+    "bert": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 64)), 16, 150, BUILT_IN),
+    "bert-short": Case(Bert, 128, lambda n: torch.randint(8, 8000, (n, 16)), 4, 300, BUILT_IN),
+    "resnet": Case(resnet, 512, lambda n: torch.randn(n, 3, 32, 32), 16, 120, FUNCTIONS),
 }
 
 
@@ -116,31 +119,23 @@ def fit(module: L.LightningModule, data: Any, *callbacks: L.Callback, steps: int
     )
 
 
-def main() -> None:
+def main(cases: str = ",".join(CASES)) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     table = []
-    for name, case in CASES.items():
+    for name in cases.split(","):
+        case = CASES[name]
         count, trunk = case.batch_size * (case.steps + WARM_UP), case.trunk()
-        tensors = case.inputs(count), torch.randint(CLASSES, (count,))
-        loader, by_row = (DataLoader(kind(*tensors), case.batch_size) for kind in (TensorDataset, RowByRow))
-        plugin = RuleAugmentDataModule(loader, RULES), DomainFaithfulCallback(RULES, ALPHA, BETA)
-        times = step_times(
-            {
-                "row by row": partial(fit, HandWritten(trunk, case.width), by_row),
-                "plugin": partial(fit, Plain(trunk, case.width), *plugin),
-                "whole batch": partial(fit, HandWritten(trunk, case.width), loader),
-            }
-        )
-        for form in ("row by row", "whole batch"):
-            hand, ours = times[form], times["plugin"]
-            figures = {
-                "by hand, ms": hand.median(),
-                "more, ms": quartiles(ours - hand),
-                "ratio": quartiles(ours / hand),
-            }
-            table.append({"model": name, "steps": len(times), "by hand": form, **figures})
-    print_table(pd.DataFrame(table), "The plugin's step against a hand-written one: median (middle half)")
+        loader = DataLoader(TensorDataset(case.inputs(count), torch.randint(CLASSES, (count,))), case.batch_size)
+        fits = {"by hand": partial(fit, HandWritten(trunk, case.width), loader)}
+        for fused in (False,) if name == "resnet" else (False, True):
+            callback = DomainFaithfulCallback(case.rules, ALPHA, BETA, fused=fused)
+            data = RuleAugmentDataModule(loader, case.rules)
+            fits["fused" if fused else "plugin"] = partial(fit, Plain(trunk, case.width), data, callback)
+        times = step_times(fits)
+        ratios = {form: median_and_interval(times[form] / times["by hand"]) for form in list(fits)[1:]}
+        table.append({"model": name, "steps": len(times), "by hand, ms": times["by hand"].median(), **ratios})
+    print_table(pd.DataFrame(table), "A step over the hand-written one: median of the pairs (95% interval)")
 
 
 if __name__ == "__main__":
