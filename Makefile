@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test check gpu-check wheel
+.PHONY: setup demo test check docs gpu-check wheel
 
 setup: .venv/.dev
 
@@ -24,6 +24,9 @@ check: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 # It installs nothing, so it runs offline: in .venv if there is one, and otherwise with $(PYTHON).
 gpu-check: RUN := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
