@@ -22,7 +22,7 @@ PAIRS_TRIED = 2_000
 
 
 class Contradiction(NamedTuple):
-    """Two rules that cannot both be obeyed on ``count`` of ``total`` inputs.
+    """Two rules that cannot both be obeyed on ``met`` of ``total`` inputs.
 
     Attributes:
         made: Whether the inputs are the first rule's counterfactuals. Otherwise they are the real rows.
@@ -30,7 +30,7 @@ class Contradiction(NamedTuple):
 
     first: Rule
     second: Rule
-    count: int
+    met: int
     total: int
     made: bool
 
@@ -75,7 +75,7 @@ class Contradictions:
             found += [
                 Contradiction(rule, self._rules[other], count, len(pairs), True) for other, count in counts.items()
             ]
-        return sorted(found, key=lambda pair: -pair.count / pair.total)
+        return sorted(found, key=lambda pair: -pair.met / pair.total)
 
     def _against(self, number: int, old: Any, new: Any) -> set[int]:
         after = self._compiled.matches(new, f"a counterfactual of rule {self._rules[number].name!r}")

@@ -126,17 +126,26 @@ class Grammar:
     def _parse(self, shape: tuple[str, ...]) -> _Node | _Stuck:
         from lark import Token, UnexpectedToken
 
-        parser = self._lark.parse_interactive()
+        parser, fed = self._lark.parse_interactive(), []
         for place, kind in enumerate((*shape, "$END")):
-            terminal, choices = self._terminals.get(kind, kind), parser.choices()
-            if terminal not in choices and kind in self.keywords and kind.isalpha():
+            terminal = self._terminals.get(kind, kind)
+            if kind in self.keywords and kind.isalpha() and terminal not in parser.choices():
                 terminal = "WORD"
             try:
-                tree = parser.feed_token(Token(terminal, place))
+                tree = parser.feed_token(token := Token(terminal, place))
             except UnexpectedToken:
-                known = {name: text for text, name in self._terminals.items()} | {name: name for name in _DESCRIBED}
-                return _Stuck(place, tuple(sorted(known[name] for name in choices if name in known)))
+                return _Stuck(place, self._expected_after(fed))
+            fed.append(token)
         return _node(tree)
+
+    def _expected_after(self, tokens: Sequence[Any]) -> tuple[str, ...]:
+        parser = self._lark.parse_interactive()  # the one that failed has lost its place
+        for token in tokens:
+            parser.feed_token(token)
+        accepted = parser.accepts()
+        keywords = sorted(text for text in self.keywords if self._terminals[text] in accepted)
+        plain = [text for text in keywords if f"{text}s" not in keywords and f"{text}es" not in keywords]
+        return (*plain, *(name for name in _DESCRIBED if name in accepted))
 
     def read(self, text: str, reader: Any) -> Any:
         """Return what a reader makes of a cell. An error shows the cell, and points at the wrong word."""

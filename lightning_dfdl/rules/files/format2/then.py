@@ -80,6 +80,10 @@ def _grammar_lines() -> Iterable[str]:
 
 
 def _hint(typed: Sequence[str], place: int) -> str:
+    if place and typed[place - 1].casefold() in ("not", "no"):
+        return "To forbid a label, write `never` before it. "
+    if place and typed[place - 1].casefold() == "at":
+        return "Name the label before each bound. "
     spaced = 0 < place < len(typed) and typed[place][0].isalnum()
     return "Put double quotes around a name that has spaces. " if spaced else ""
 

@@ -62,9 +62,9 @@ def _hint(typed: Sequence[str], place: int) -> str:
     before = [word.casefold() for word in typed[max(place - 2, 0) : place]]
     if before[:1] in (["matches"], ["match"]):
         return "Put double quotes around the pattern. "
-    if before[-1:] == ["is"]:
-        return "Compare with a value by =. "
-    if place and place < len(typed) and typed[place][0].isalnum() and typed[place - 1][-1].isalnum():
+    if before[-1:] == ["is"] or before == ["is", "not"]:
+        return "Compare with a value by = or !=. "
+    if place and place < len(typed) and typed[place][0].isalnum() and typed[place - 1][-1].isalpha():
         return "Put double quotes around a name or value that has spaces. "
     return ""
 
@@ -122,6 +122,11 @@ class WhenReader:
 
     def _value(self, word: Word) -> str:
         """Return a value as text, which keeps a code whole. Only what cannot be a code is read as a number first."""
+        if word.numeric and re.fullmatch(r"[+-]?\d+,\d+", word.typed) and not words.GROUPED.fullmatch(word.typed):
+            if not self._comma:
+                remedy = f"Write {word.typed.replace(',', '.')}, or list several values after `in`."
+                raise WordError(f"{word.typed} could be one number or two. {remedy}", word.place)
+            return word.typed.replace(",", ".")
         if word.numeric and re.search(r"[,%]" + (r"|\A[1-9]\d{0,2}\.\d{3}\Z" if self._comma else ""), word.typed):
             return number_text(number(word, decimal_comma=self._comma))
         if word.typed.casefold() in NO_VALUE or not word.text.strip():
