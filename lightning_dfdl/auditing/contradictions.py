@@ -1,5 +1,6 @@
 """Rules that no prediction can obey together: on real rows, on counterfactuals, and on rows that could yet come."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ import numpy as np
 
 from lightning_dfdl.auditing.coverage import Clashes
 from lightning_dfdl.auditing.preview import Sampler
-from lightning_dfdl.errors import RuleError
+from lightning_dfdl.errors import DFDLWarning, RuleError
 from lightning_dfdl.rules import Always, Rule, RuleSet, Satisfy
 from lightning_dfdl.rules.matchers import And, fields_of
 from lightning_dfdl.rules.satisfying import can_satisfy
@@ -53,7 +54,7 @@ class Contradictions:
         groups: dict[int, list[int]] = {}
         for number in numbers:
             groups.setdefault(self._clashes.kinds[number], []).append(number)
-        for first, second in islice(combinations(groups, 2), 10 * PAIRS_TRIED):
+        for first, second in _at_most(combinations(groups, 2)):
             if self._clash(first, second):
                 yield from ((min(pair), max(pair)) for pair in product(groups[first], groups[second]))
 
@@ -62,7 +63,7 @@ class Contradictions:
         matched = zip(records, row_numbers, strict=True)
         counts: Counter[tuple[int, int]] = Counter()
         for numbers, rows in Counter(tuple(self._compiled.matches(row, f"data row {n}")) for row, n in matched).items():
-            counts.update(dict.fromkeys(islice(self._pairs(self._clashes.among(numbers)), PAIRS_TRIED), rows))
+            counts.update(dict.fromkeys(_at_most(self._pairs(self._clashes.among(numbers))), rows))
         rules = self._rules
         return [Contradiction(rules[a], rules[b], count, len(records), False) for (a, b), count in counts.most_common()]
 
@@ -89,9 +90,9 @@ class Contradictions:
     def foreseeable(self) -> Iterator[tuple[Rule, Rule, dict[Any, Any] | None]]:
         """Yield pairs that clash, and whose conditions can hold at once, with values that show it if there are any.
 
-        It needs no data. It tries the first ``PAIRS_TRIED`` pairs that clash.
+        It needs no data.
         """
-        for first, second in islice(self._pairs(range(len(self._rules))), PAIRS_TRIED):
+        for first, second in _at_most(self._pairs(range(len(self._rules)))):
             one, other = self._rules[first], self._rules[second]
             whens = tuple(rule.when for rule in (one, other) if type(rule.when) is not Always)
             if whens and can_satisfy(And(whens)):
@@ -99,6 +100,13 @@ class Contradictions:
                     yield one, other, values
             elif len(whens) < 2 or whens[0] == whens[1]:
                 yield one, other, None
+
+
+def _at_most(pairs: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    yield from islice(pairs, PAIRS_TRIED)
+    if next(pairs, None) is not None:
+        message = f"The search for conflicts stopped after {PAIRS_TRIED:,} pairs of rules, so there may be more."
+        warnings.warn(message, DFDLWarning, stacklevel=2)
 
 
 def example_of(when: Any) -> dict[Any, Any] | None:

@@ -9,6 +9,7 @@ from lightning_dfdl.auditing import coverage
 from lightning_dfdl.auditing.contradictions import Contradiction, Contradictions, example_of
 from lightning_dfdl.auditing.preview import Sampler
 from lightning_dfdl.cli.data import DataTable
+from lightning_dfdl.cli.options import warnings_as_notes
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.reporting.terminal import print_table, printable
 from lightning_dfdl.rules import Between, Rule, RuleSet, Satisfy
@@ -68,6 +69,7 @@ def _short(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
+@warnings_as_notes()
 def check_alone(rules: RuleSet) -> int:
     """Warn of what the rules show without data, and return the number of warnings."""
     ranges = (
@@ -92,6 +94,7 @@ def refuse_the_impossible(rules: RuleSet) -> None:
         )
 
 
+@warnings_as_notes()
 def check_against(rules: RuleSet, table: DataTable, seed: int) -> int:
     """Print the rules' coverage of a table, warn of what it shows, and return the number of warnings."""
     targets = table.outcomes(rules.compiled.space)["targets"]

@@ -59,6 +59,11 @@ def test_conflicts_without_data(checked):
     assert "No answer can meet all" in checked("when,then\nage < 18,decline and approve", data=None, status=2)
 
 
+def test_a_search_that_is_cut_short_says_so(checked):
+    rules = "when,then\n" + "".join(f"text contains w{n},{('approve', 'decline')[n % 2]}\n" for n in range(100))
+    assert "stopped after 2,000 pairs" in checked(rules, data=None)
+
+
 def test_the_nearest_column_and_value_are_suggested(checked):
     printed = checked("when,then\nage < 18 or incme > 5,decline", status=2)
     assert "A2 (when): The data has no column 'incme'. Did you mean 'income'? age < 18 or incme > 5 ^^^^^" in printed
