@@ -7,7 +7,7 @@ from lightning_dfdl.rules.matchers import anchors_of
 from lightning_dfdl.rules.records import Field, items, read_field
 from lightning_dfdl.rules.rule import Rule, holds
 from lightning_dfdl.rules.values import text_of
-from lightning_dfdl.rules.words import folded_words
+from lightning_dfdl.rules.words import index_words
 
 
 class Lookup:
@@ -31,7 +31,7 @@ class Lookup:
         if kind == "value":
             return (item,)
         text = text_of(item)
-        return folded_words(text)[1] if kind == "word" else [text[:length] for length in self._prefix_lengths]
+        return index_words(text) if kind == "word" else [text[:length] for length in self._prefix_lengths]
 
     def _candidates(self, record: Any) -> Iterable[int]:
         if not self._tables:

@@ -75,6 +75,17 @@ class Satisfy(Declarative):
     def _fields(self) -> tuple[Field, ...]:
         return fields_of(self.when) or ()
 
+    @cached_property
+    def _ranges(self) -> list[Between]:
+        """The parts of a condition that is one range of numbers on each field, which a batch draws at once."""
+        found = list(_alternatives(self.when)) if isinstance(self.when, And) else [self.when]
+        if len(found) != len(self._fields) or not all(type(leaf) is Between and not leaf.dated for leaf in found):
+            return []
+        wide = all(
+            low <= high and min(abs(low), abs(high)) < 1e7 for low, high in (leaf.bounds(np.int64) for leaf in found)
+        )
+        return found if wide else []
+
     def __call__(self, record: Any, rng: np.random.Generator) -> Any:
         changes = self._changes({field: read_field(record, field) for field in self._fields}, rng.random())
         if changes is None:
@@ -88,6 +99,15 @@ class Satisfy(Declarative):
         old: dict[Field, Any] = {field: columns.column(field) for field in self._fields}
         if any(column is None or column.ndim > 1 or column.dtype.kind == "M" for column in old.values()):
             return None
+        if self._ranges and all(column.dtype.kind in "if" and column.itemsize > 2 for column in old.values()):
+            inside = [leaf.of_batch(columns) for leaf in self._ranges]
+            again = np.logical_and.reduce(inside)
+            return {
+                leaf.field: np.where(
+                    again | ~held, _drawn(leaf, old[leaf.field], held, draws.uniform()), old[leaf.field]
+                )
+                for leaf, held in zip(self._ranges, inside, strict=True)
+            }
         typed = isinstance(columns.table, np.ndarray)
         values = [list(column) if typed or column.dtype.kind == "f" else plain(column) for column in old.values()]
         rows = [dict(zip(old, row, strict=True)) for row in zip(*values, strict=True)]
@@ -218,6 +238,26 @@ def _span(demand: _Demand, record: dict[Field, Any], random: Random) -> _Span | 
     return random.choice(sides) if sides else None
 
 
+def _are_round(ends: Sequence[float]) -> bool:
+    return all(abs(end - round(end)) < 1e-9 * max(abs(end), 1) for end in ends)
+
+
+def _drawn(leaf: Between, old: Column, inside: Column, share: Column) -> Column:
+    """Draw a column of numbers from a range, as ``_within`` draws one."""
+    ends = [end for end in leaf.bounds(np.float64) if math.isfinite(end)]
+    now = np.where(np.isfinite(old), old, 0.0)
+    whole = old.dtype.kind == "i" or (_are_round(ends) and now % 1 == 0)
+    low, high = (np.where(whole, *both) for both in zip(leaf.bounds(np.int64), leaf.bounds(old.dtype), strict=True))
+    if len(ends) == 2:
+        new = np.where(whole, np.floor(low + share * (high - low + 1)), low + share * (high - low))
+    else:
+        bound, sign = (low, 1) if leaf.low > -math.inf else (high, -1)
+        scale = np.abs(bound if abs(ends[0]) > 1e-300 else np.where(now == 0, 1, now))
+        distance = np.where(inside & np.isfinite(old), np.abs(now - bound) * share, REACH * scale * share**2)
+        new = bound + sign * np.where(whole, np.rint(distance), distance)
+    return np.asarray(new, old.dtype)
+
+
 def _within(span: _Span, old: Any, random: Random) -> Any:
     """Draw a number or a date from a span."""
     known = [value for item in items(old) if not is_missing(value := _days(item) if span.dated else number_of(item))]
@@ -226,8 +266,7 @@ def _within(span: _Span, old: Any, random: Random) -> Any:
     ends = [end for end in (low, high) if math.isfinite(end)]
     if not ends or max(map(abs, ends)) > 1e300:
         return _NONE
-    round_ends = all(abs(end - round(end)) < 1e-9 * max(abs(end), 1) for end in ends)
-    counts = isinstance(plain(old), int) or (round_ends and (now is None or now % 1 == 0))
+    counts = isinstance(plain(old), int) or (_are_round(ends) and (now is None or now % 1 == 0))
     whole = (span.dated or counts) and (len(ends) == 1 or math.ceil(low) <= math.floor(high))
     if whole:
         low, high = (math.ceil(low) if low > -math.inf else low), (math.floor(high) if high < math.inf else high)

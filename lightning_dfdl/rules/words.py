@@ -1,7 +1,8 @@
 """What counts as one word, and as the same word, in any script."""
 
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 import regex
@@ -16,7 +17,8 @@ _LETTER = rf"[\w--[{_UNSPACED}\p{{Extended_Pictographic}}\p{{Enclosing_Mark}}\p{
 # In a script that is written without spaces, a word may start or end at any character.
 WORD = regex.compile(rf"(?V1){_LETTER}+|[\w&&[{_UNSPACED}]]")
 _SPACED = regex.compile(rf"(?V1){_LETTER}")
-_ASCII_WORD = regex.compile(r"\w+", regex.ASCII)
+_ASCII_WORD = re.compile(r"\w+", re.ASCII)
+DOTLESS = "\N{LATIN SMALL LETTER DOTLESS I}"
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 _PLAIN_FORMS = {
     **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
@@ -34,7 +36,7 @@ def _folded(text: str) -> str:
 
 def readings(text: str) -> list[str]:
     """Return a text in lower case, singly spaced. A capital I gives two readings: in Turkish it has no dot."""
-    return [_folded(text), _folded(text.replace("I", "\u0131"))] if "I" in text else [_folded(text)]
+    return [_folded(text), _folded(text.replace("I", DOTLESS))] if "I" in text else [_folded(text)]
 
 
 def words_in(folded: str) -> list[str]:
@@ -45,9 +47,15 @@ def words_in(folded: str) -> list[str]:
 
 @lru_cache(maxsize=16)
 def folded_words(text: str) -> tuple[str, frozenset[str]]:
-    """Return a text's readings as one text, and its words. Cached, since many rules read one text in turn."""
-    folded = "\0".join(readings(text))
+    """Return a text's first reading, and its words. Cached, since many rules read one text in turn."""
+    folded = _folded(text)
     return folded, frozenset(words_in(folded))
+
+
+def index_words(text: str) -> Iterable[str]:
+    """Return a text's words as an index knows them, which does not tell an i from one without a dot."""
+    words = folded_words(text)[1]
+    return [word.replace(DOTLESS, "i") for word in words] if DOTLESS in text else words
 
 
 def find_whole(phrase: str, text: str) -> Iterator[int]:

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
+from scipy.stats import ks_2samp
 
 from lightning_dfdl.rules import Satisfy
 from lightning_dfdl.rules.columns import Columns, Draws
@@ -91,3 +92,14 @@ def test_a_batch_gets_what_each_record_gets():
     for row in range(3):
         record = {"a": int(table["a"][row]), "b": table["b"][row], "kind": table["kind"][row]}
         np.testing.assert_equal({field: new[field][row] for field in new}, generator(record, Replay(row)) or record)
+
+
+@pytest.mark.parametrize("old", [np.int64(40), np.int64(3), np.float32(40.5), np.float64(-3), np.float32("nan")])
+@pytest.mark.parametrize("cell", ["x < 18", "x > 0 and y >= 1", "x between 2 and 7 and y < 1", "x <= -0.5"])
+def test_a_batch_of_ranges_draws_as_its_records_do(cell, old):
+    generator, table = one(when=cell).counterfactual, {"x": np.full(300, old), "y": np.ones(300)}
+    table |= generator.of_batch(Columns(table), Draws.of_rows(range(300), 7))
+    singly = np.array([record["x"] for record in made(cell, {"x": old, "y": 1.0}, 300)])
+    assert table["x"].dtype == singly.dtype and generator.when.of_batch(Columns(table)).all()
+    assert (table["x"] % 1).any() == (singly % 1).any()
+    assert ks_2samp(table["x"], singly, method="asymp").statistic < 0.16

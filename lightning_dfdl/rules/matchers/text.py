@@ -10,7 +10,7 @@ from lightning_dfdl.rules.matchers.base import Anchor, FieldMatcher
 from lightning_dfdl.rules.patterns import compile_pattern, search_in_time
 from lightning_dfdl.rules.records import Field, items
 from lightning_dfdl.rules.values import text_of
-from lightning_dfdl.rules.words import find_whole, folded_words, readings, words_in
+from lightning_dfdl.rules.words import DOTLESS, find_whole, folded_words, readings, words_in
 
 
 @dataclass(frozen=True, init=False)
@@ -42,20 +42,27 @@ class Contains(FieldMatcher):
             terms.setdefault(max(words_in(term), key=len, default=""), []).append(term)
         return terms
 
+    @cached_property
+    def _turkish(self) -> bool:
+        return any(DOTLESS in word for word in self.words)
+
+    def _found_in(self, text: str) -> bool:
+        terms, (folded, words) = self._by_longest_word, folded_words(text)
+        for word in (*(terms.keys() & words if len(terms) > 8 else filter(words.__contains__, terms)), ""):
+            for term in terms.get(word, ()):
+                if term == word or next(find_whole(term, folded), None) is not None:
+                    return True
+        return False
+
     def _holds(self, value: Any) -> bool:
-        terms = self._by_longest_word
-        for item in items(value):
-            text, words = folded_words(text_of(item))
-            shared = words.intersection(terms) if len(terms) < len(words) else terms.keys() & words
-            for word in (*shared, ""):
-                for term in terms.get(word, ()):
-                    if term == word or next(find_whole(term, text), None) is not None:
-                        return True
+        for text in map(text_of, items(value)):
+            if self._found_in(text) or (self._turkish and "I" in text and self._found_in(text.replace("I", DOTLESS))):
+                return True
         return False
 
     def _anchors(self) -> list[Anchor] | None:
         words = self._by_longest_word
-        return None if "" in words else [Anchor(self.field, "word", word) for word in words]
+        return None if "" in words else [Anchor(self.field, "word", word.replace(DOTLESS, "i")) for word in words]
 
 
 @dataclass(frozen=True)
