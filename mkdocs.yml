@@ -40,6 +40,7 @@ nav:
       - shipping.md
   - Robustness:
       - certifying.md
+      - certificate-checks.md
       - robust-training.md
       - card.md
   - Reference:

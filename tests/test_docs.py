@@ -13,7 +13,7 @@ from lightning_dfdl.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md")
+PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md", "tutorial.md")
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -25,13 +25,16 @@ def test_the_code_runs(page, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     names = {"__name__": "page"}
     if page.name == "README.md":  # its lines go into a trainer that the reader already has
-        exec(BLOCK.search((ROOT / "docs" / "training.md").read_text())[2], names)
+        exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)[1], names)
+        names["model"] = names["Lender"]()
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
         elif page.name in PAGES_WITH_RUNNABLE_COMMANDS:
             for line in code.replace("\\\n", " ").splitlines():
                 assert not app(shlex.split(line)[1:], standalone_mode=False)
+    if page.name == "tutorial.md":
+        assert names["before"].counterfactual_adherence < 0.7 and names["after"].counterfactual_adherence > 0.98
     if page.name == "auditing.md":
         before, after = (Audit.read(f"{name}.json") for name in ("before", "after"))
         assert before.counterfactual_adherence < 0.8 < after.counterfactual_adherence
