@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lightning_dfdl.rules import AnyOf, Never, Rule, RuleSet, Unchanged
     from lightning_dfdl.serving import Guard
     from lightning_dfdl.smoothing import Certificates, SmoothedClassifier, certify
-    from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
+    from lightning_dfdl.training import DomainFaithfulCallback, GuardCallback, RuleAugmentDataModule
     from lightning_dfdl.tuning import search
 
 __version__ = "0.1.0"
@@ -30,6 +30,7 @@ __all__ = [
     "DFDLWarning",
     "DomainFaithfulCallback",
     "Guard",
+    "GuardCallback",
     "Never",
     "Rule",
     "RuleAdherence",
@@ -56,7 +57,7 @@ _EXPORTS = {
     "rules": ["AnyOf", "Never", "Rule", "RuleSet", "Unchanged"],
     "serving": ["Guard"],
     "smoothing": ["Certificates", "SmoothedClassifier", "certify"],
-    "training": ["DomainFaithfulCallback", "RuleAugmentDataModule"],
+    "training": ["DomainFaithfulCallback", "GuardCallback", "RuleAugmentDataModule"],
     "tuning": ["search"],
 }
 

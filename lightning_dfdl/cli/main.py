@@ -2,7 +2,7 @@
 
 import typer
 
-from lightning_dfdl.cli import audit, certify, recipes, report, rules
+from lightning_dfdl.cli import audit, certify, guard, recipes, report, rules
 from lightning_dfdl.reporting.terminal import mistakes_as_messages
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app.command()(recipes.recipes)
 app.add_typer(rules.app, name="rules")
 app.command()(audit.audit)
 app.command()(report.report)
+app.command()(guard.guard)
 app.command()(certify.certify)
 
 

@@ -36,6 +36,8 @@ def lacks_value(value: Any, *, numeric: bool = False) -> bool:
     """Return whether a field's value is unknown. An empty list is known: the patient takes no drugs."""
     if isinstance(value, str):
         return value.strip().casefold() in {*MISSING_NUMBERS, "nat"} if numeric else not value.strip()
+    if getattr(value, "ndim", 0) and any(kind in str(value.dtype) for kind in ("float", "int", "bool")):
+        return bool((value != value).any())
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping | list | tuple | set | frozenset):
         return any(lacks_value(v, numeric=numeric) for v in (value.values() if isinstance(value, Mapping) else value))
@@ -116,7 +118,7 @@ class Batch:
     """A list of records, an array, a tensor, a DataFrame or a dict of columns, by row and by column."""
 
     def __init__(self, records: Any, fields: Sequence[Any]) -> None:
-        records = as_array(records.with_format(None) if hasattr(records, "with_format") else records)
+        records = records.with_format(None) if hasattr(records, "with_format") else records
         self._rows: Any = None
         if isinstance(records, np.ndarray) and records.dtype.names:
             records = {name: records[name] for name in records.dtype.names}
@@ -135,10 +137,10 @@ class Batch:
             self.columns = Columns({f: _column(records[f]) for f in fields if f is not None} | self._length())
         elif _size(records) is None:
             raise SetupError(f"`records` is a {type(records).__name__}. Give a list with one record a row, or a table.")
-        elif isinstance(records, np.ndarray) and records.ndim == 2:
-            self._rows, self.count, self.columns = records, len(records), Columns(records)
+        elif getattr(records, "ndim", 0) == 2:
+            self._rows, self.count, self.columns = records, len(records), Columns(np.asarray(as_array(records)))
         else:
-            self._rows, self.count = [as_array(record) for record in records], len(records)
+            self._rows, self.count = list(records), len(records)
             plain = all(type(record) is dict for record in self._rows)
             found = {f: _column([r.get(f) for r in self._rows]) for f in fields if plain and f is not None}
             self.columns = Columns(found | self._length())
@@ -149,7 +151,8 @@ class Batch:
     def record(self, row: int) -> Any:
         """Return one row."""
         if self._rows is None:
-            columns = [_column(self._table[name]) for name in self._names]
+            given = (self._table[name] for name in self._names)
+            columns = [own if hasattr(own, "detach") else _column(own) for own in given]
             self._rows = [dict(zip(self._names, values, strict=True)) for values in zip(*columns, strict=True)]
         return self._rows[row]
 

@@ -14,7 +14,8 @@ class Decided:
 
     Attributes:
         predictions: (rows,) label indices; multi-label: (rows, labels) zeros and ones; regression: (rows,) values.
-            A row on which the guard abstained holds -1, or NaN in regression.
+            A row on which the guard abstained holds -1, or NaN in regression. With scores per token or pixel, there
+            is one for each position.
         scores: Scores of the kind, shape and type that came in. NaN where the guard abstained.
         changed: (rows,) whether the guard changed the row's scores.
         abstained: (rows,) whether it gave no answer.
@@ -52,6 +53,13 @@ class Decided:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "changed_by": self.changed_by, "_breaks": self._breaks, "_pending": {}}
+
+    def to(self, device: Any, **options: Any) -> "Decided":
+        """Move its tensors to a device, as Lightning does with each batch of predictions, and return it."""
+        for name in ("predictions", "scores", "changed", "abstained"):
+            if hasattr(vars(self)[name], "to"):
+                vars(self)[name] = vars(self)[name].to(device, **options)
+        return self
 
     @cached_property
     def changed_by(self) -> Bools:

@@ -13,7 +13,7 @@ from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Term
 from lightning_dfdl.serving.arrays import NUMPY, Array, Form, Ops, rounded
 
-FINE, JUNK, CONFLICT, TIMED_OUT, UNREADABLE = range(5)
+FINE, JUNK, CONFLICT, TIMED_OUT = range(4)
 _CHUNK = 2048  # rows repaired at once, which bounds the memory
 
 
@@ -70,14 +70,17 @@ class Enforcer(ABC):
         """Return a table like ``broken`` of what made each row change as it did."""
         return np.asarray(self.broken(NUMPY, before, matches, form))
 
-    def enforce(self, scores: Floats, matches: Bools, form: Form, time_limit: float, *, stop: bool) -> Enforced:
-        """Mend the rows that break a must. With ``stop``, the first failure ends the work."""
+    def enforce(
+        self, scores: Floats, matches: Bools, skipped: Bools, form: Form, time_limit: float, stop: bool
+    ) -> Enforced:
+        """Mend the rows that break a must, but for the ``skipped``. With ``stop``, the first failure ends the work."""
         failures, changed = np.zeros(len(scores), dtype=np.int64), np.zeros(len(scores), dtype=bool)
         result, conflicts, timed_out = scores.copy(), set[bytes](), False
         with np.errstate(all="ignore"):
             valid = self.valid(NUMPY, scores, form)
-            failures[~valid] = JUNK
-            for start in range(0, 0 if stop and not valid.all() else len(scores), _CHUNK):
+            failures[~valid & ~skipped] = JUNK
+            valid &= ~skipped
+            for start in range(0, 0 if stop and failures.any() else len(scores), _CHUNK):
                 part = slice(start, start + _CHUNK)
                 breaks = self.broken(NUMPY, scores[part], matches[part], form).any(axis=1)
                 rows = start + np.flatnonzero(breaks & valid[part])

@@ -81,14 +81,12 @@ class Layout:
     def records(self, inputs: Any, read: Sequence[Any]) -> Any:
         """Return a copy of the inputs as ``Guard.apply`` takes records. ``read`` lists the fields that rules read."""
         if isinstance(inputs, Mapping):
-            columns = {
-                name: np.array(as_array(own)) if isinstance(own, Tensor) else own for name, own in inputs.items()
-            }
+            columns = {name: own.detach().clone() if isinstance(own, Tensor) else own for name, own in inputs.items()}
             columns |= {name: own[:, 0] for name, own in columns.items() if getattr(own, "shape", ())[1:] == (1,)}
         elif not isinstance(inputs, Tensor):
             return inputs
         elif self.fields is None and not self.categories and all(type(field) is not str for field in read):
-            return np.array(as_array(inputs))
+            return inputs.detach().clone()
         else:
             table = np.array(as_array(inputs))
             fields = [*(self.fields or range(table.shape[1])), *(field for field in read if field is not None)]

@@ -26,7 +26,7 @@ from lightning_dfdl.serving.graph import Categories, GraphConditions, enforce_in
 from lightning_dfdl.serving.guard import Guard
 from lightning_dfdl.serving.inputs import Layout
 from lightning_dfdl.serving.scaling import Scaling
-from lightning_dfdl.serving.scores import GivenScores, shows_logits
+from lightning_dfdl.serving.scores import shows_logits
 
 MAX_VARIANTS = 64
 _UNLISTED = "It holds a value that an Unchanged must does not list, and another must reads it. List the value."
@@ -75,6 +75,7 @@ class GuardedModel(nn.Module):
         found = ((rule.name, obstacle_in(rule.when, self._layout.categories)) for rule in self._musts + self._limiting)
         self.unexportable = {
             **{self._musts[n].name: "its answer takes a solver" for n in guard.enforcer.searched},
+            **{rule.name: "its `where` is a Python function" for rule in self._musts if rule.where is not None},
             **{name: obstacle for name, obstacle in found if obstacle},
         }
 
@@ -131,14 +132,15 @@ class GuardedModel(nn.Module):
                 variants[-1] = self._layout.with_column(variants[-1], field, value, rows[field])
         return variants
 
+    def _scaled(self, raw: Any) -> Any:
+        scaled = raw if self.scaler is None else self.scaler(raw)
+        return scaled.to(_precision_of(self.model)) if isinstance(self.scaler, Scaling) else scaled
+
     def _scores(self, variants: list[Any], more: Any, named: Any, *, by_name: bool) -> tuple[Tensor, Any]:
         """Return the model's scores, averaged over the variants, and their kind if it is known."""
 
         def run(raw: Any) -> Any:
-            if self.scaler is not None:
-                scaled = self.scaler(raw)
-                raw = scaled.to(_precision_of(self.model)) if isinstance(self.scaler, Scaling) else scaled
-            return self.model(**raw) if by_name else self.model(raw, *more, **named)
+            return self.model(**self._scaled(raw)) if by_name else self.model(self._scaled(raw), *more, **named)
 
         if self._choices and isinstance(self.model, nn.Module) and any(map(_varies, self.model.modules())):
             raise SetupError("Unchanged cannot hold while dropout or batch normalisation trains. Call .eval() first.")
@@ -170,14 +172,15 @@ class GuardedModel(nn.Module):
         scores, kind = self._scores(variants, more, named, by_name=inputs is None)
         if scores.ndim < 2 and (scores.ndim == 0 or not guard.space.fits(1) or (len(scores) > 1 and _rows(raw) == 1)):
             scores = scores[None]  # a batch of one row, which the model squeezed
-        given = GivenScores(scores, guard.space)
+        read = self._scaled(raw) if guard.rules.compiled.placed else raw
+        given = guard.read(scores, read)
         self._watched, self._outputs = True, kind or ("logits" if shows_logits(given.values) else None)
-        matches, problems = guard.conditions.match(records, len(given.values))
+        matches, problems = guard.conditions.match(records, given.rows)
         if edited:  # every variant obeys the musts of all, so that they still agree afterwards
             own, matches = matches, np.any([guard.conditions.match(r, len(matches))[0] for r in edited], axis=0)
             problems = dict.fromkeys(np.flatnonzero((own & ~matches).any(axis=1)).tolist(), _UNLISTED) | problems
         shown = raw if records is None else records
-        return scores, guard.decide(given, matches, unreadable | problems, shown, outputs=self._outputs)
+        return scores, guard.decide(given, matches, unreadable | problems, shown, read, self._outputs)
 
     def _in_graph(self, inputs: Any, more: Any, named: Any, records: Any) -> tuple[Tensor, Tensor]:
         self._check_exportable()
@@ -200,6 +203,8 @@ class GuardedModel(nn.Module):
                 "The model does not show whether it returns logits or probabilities, and a graph has to know. "
                 "Pass outputs='logits' or outputs='probabilities' to RuleSet."
             )
+        if scores.ndim > 2:
+            raise SetupError("Scores per token or pixel cannot be guarded in a graph. Run Guard.apply on its output.")
         guard.space.check_shape((1, *map(int, scores.shape[1:])), 1)
         form = Form(kind == "logits", str(scores.dtype).removeprefix("torch."), guard.precision)
         table = scores if scores.ndim == 2 else scores[:, None]

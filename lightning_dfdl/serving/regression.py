@@ -32,15 +32,15 @@ class Regression(Enforcer):
     def decisions(self, ops: Ops, scores: Array, form: Form) -> Array:
         return scores[:, 0]
 
-    def _breaks(self, ops: Ops, values: Array) -> Array:
+    def _breaks(self, ops: Ops, values: Array, slack: float = SLACK) -> Array:
         found = []
         if len(self._wanted):
             low, high = map(ops.constant, self.space.edges.T)
             hits = ops.floats((low <= values) & (values < high)) @ ops.constant(self._members)
             found.append((hits > 0) ^ ops.constant(self._wanted))
         if len(self._ranges):
-            (low, high), slack = map(ops.constant, self._ranges.T), ops.constant(SLACK) * abs(values)
-            found.append((values < low - slack) | (values > high + slack))
+            (low, high), room = map(ops.constant, self._ranges.T), ops.constant(slack) * abs(values)
+            found.append((values < low - room) | (values > high + room))
         return ops.xp.concatenate(found, axis=1) if found else values[:, :0] > 0
 
     def broken(self, ops: Ops, scores: Array, matches: Array, form: Form) -> Array:
@@ -57,7 +57,7 @@ class Regression(Enforcer):
             with np.errstate(invalid="ignore"):
                 coarse = rounded(values, form.precision)
                 exact = self._breaks(NUMPY, values)
-                fragile = exact | self._breaks(NUMPY, coarse) | ~np.isfinite(coarse)
+                fragile = self._breaks(NUMPY, values, 0.0) | self._breaks(NUMPY, coarse) | ~np.isfinite(coarse)
             self._tables[form] = values[:, 0], exact.T.astype(float), fragile.T.astype(float)
         return self._tables[form]
 

@@ -1,6 +1,6 @@
 """Reading the scores that a user gives, and giving results back in the same kind of array."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ class GivenScores:
     """A tensor, an array, a table or nested lists of scores, or a dict or Hugging Face output that holds ``logits``.
 
     Attributes:
-        values: A (rows, width) copy in double precision.
+        values: A (rows x positions, width) copy in double precision.
+        rows: The number of rows.
+        grid: The shape of a row's positions, which is empty for one answer a row.
         dtype: The name of their format.
     """
 
-    def __init__(self, scores: Any, space: OutputSpace) -> None:
+    def __init__(self, scores: Any, space: OutputSpace, label_axis: Callable[[tuple[int, ...]], int | None]) -> None:
         scores = scores.get("logits", scores) if isinstance(scores, Mapping) else getattr(scores, "logits", scores)
         names = [str(name) for name in getattr(scores, "columns", ())]
         if sorted(names) == sorted(space.labels) and tuple(names) != space.labels:
@@ -28,7 +30,7 @@ class GivenScores:
         self._tensor = scores.new_empty(0) if hasattr(scores, "new_empty") else None
         try:
             array = np.asarray(as_array(scores))
-            values = array.astype(np.float64, order="C")
+            array = array if array.dtype.kind in "biuf" else array.astype(np.float64)
         except (TypeError, ValueError):
             raise SetupError(
                 f"`scores` is a {type(scores).__name__}. Give one (rows, labels) array of numbers."
@@ -37,9 +39,16 @@ class GivenScores:
             raise SetupError("`scores` holds whole numbers, which look like labels. Give the model's scores.")
         self._shape = array.shape
         if array.shape == (0,):
-            values = values.reshape(0, len(space.labels))
-        space.check_shape(values.shape, len(values) if values.ndim else 1)
-        self.values: Floats = values if values.ndim == 2 else values[:, None]
+            array = array.reshape(0, len(space.labels))
+        if array.ndim == 0 or (array.ndim == 1 and not space.fits(1)):
+            raise SetupError(
+                f"The scores have shape {array.shape}, and not (rows, labels). For one row, give [scores]."
+            )
+        self._axis = label_axis(array.shape)
+        last = array[..., None] if self._axis is None else np.moveaxis(array, self._axis, -1)
+        self.rows, self.grid, width = len(last), last.shape[1:-1], last.shape[-1]
+        space.check_shape((self.rows, width), self.rows)
+        self.values: Floats = last.astype(np.float64, order="C").reshape(-1, width)
         dtype = array.dtype.name if self._tensor is None else str(scores.dtype).removeprefix("torch.")
         self.dtype = dtype if dtype in ROUNDING else "float64"
 
@@ -50,11 +59,16 @@ class GivenScores:
         import torch
 
         dtype = getattr(torch, self.dtype) if values.dtype.kind == "f" else None
-        return torch.tensor(values, dtype=dtype, device=self._tensor.device)
+        return torch.tensor(np.ascontiguousarray(values), dtype=dtype, device=self._tensor.device)
+
+    def laid_out(self, values: Any) -> Any:
+        """Return each position's value, or its values by label, with the labels on the axis that the scores use."""
+        own = values.reshape(self.rows, *self.grid, *values.shape[1:])
+        return self.like(np.moveaxis(own, -1, 1) if values.ndim > 1 and self._axis == 1 and self.grid else own)
 
     def shaped(self, values: Floats) -> Any:
-        """Return (rows, width) scores in the shape and the kind of array that came in."""
-        return self.like(values.reshape(self._shape))
+        """Return scores in the shape and the kind of array that came in."""
+        return self.laid_out(values).reshape(self._shape)
 
 
 def shows_logits(values: Floats) -> bool:
