@@ -1,27 +1,22 @@
 """``certify``."""
 
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from lightning_dfdl._files import StrPath
-from lightning_dfdl.errors import DataError, DFDLWarning
-from lightning_dfdl.smoothing import precision
+from lightning_dfdl.errors import DataError
+from lightning_dfdl.smoothing import advice, precision
 from lightning_dfdl.smoothing.arguments import whole_number
-from lightning_dfdl.smoothing.certificates import Certificates
 from lightning_dfdl.smoothing.deletion import Deletion
 from lightning_dfdl.smoothing.examples import Examples, Selector
 from lightning_dfdl.smoothing.job import Job
 from lightning_dfdl.smoothing.launching import launch
 from lightning_dfdl.smoothing.modules import check_model
-from lightning_dfdl.smoothing.scores import Output, checked_kind
+from lightning_dfdl.smoothing.scores import checked_kind
 from lightning_dfdl.smoothing.settings import Settings
-
-_MANY_ROWS = 5
-_MANY_SHARE, _MANY_SHARE_EARLY = 0.3, 0.5  # a count that stops early abstains on more
 
 
 def certify(
@@ -92,26 +87,8 @@ def certify(
     if path is not None and path.is_dir():
         raise DataError(f"{path} is a folder. Give out the name of a file, such as {path / 'run.tsv'}.")
     size = None if batch_size is None else whole_number("batch_size", batch_size)
-    results = launch(Job(examples, settings, size, checked_kind(outputs), path, progress), model, trainer)
+    results, symptom = launch(Job(examples, settings, size, checked_kind(outputs), path, progress), model, trainer)
     precision.remember(model, str(next(iter(results.values())).precision))
-    _warn_of_abstentions(results, settings)
+    if symptom is not None:
+        advice.warn(symptom, settings)
     return results.get(None, results)
-
-
-def _warn_of_abstentions(results: Mapping[Output, Certificates], settings: Settings) -> None:
-    best = min(results.values(), key=lambda run: run.abstention_rate)
-    rows = round(best.abstention_rate * len(best))
-    if rows < _MANY_ROWS or best.abstention_rate < (_MANY_SHARE_EARLY if settings.radii else _MANY_SHARE):
-        return
-    if settings.deletion:
-        remedies = "Train it under the same noise with DeletionCallback, or delete less."
-    else:
-        remedies = (
-            "Train it under the same noise, with GaussianNoiseCallback, ConsistencyCallback or SmoothAdvCallback. "
-            "If it cannot be retrained, put a denoiser in front of it with DenoisedClassifier. Or lower sigma."
-        )
-    warnings.warn(
-        f"{rows} of {len(best)} examples abstain: the model is not used to this noise ({settings.noise}). {remedies}",
-        DFDLWarning,
-        stacklevel=3,
-    )

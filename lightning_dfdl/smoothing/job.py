@@ -4,11 +4,12 @@ import dataclasses
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from lightning_dfdl.smoothing import agreement, fingerprints, independence, preparing, speed
+from lightning_dfdl.smoothing import advice, agreement, fingerprints, independence, preparing, speed
 from lightning_dfdl.smoothing.certificates import Certificates, LogitsCertificates
 from lightning_dfdl.smoothing.examples import Examples
 from lightning_dfdl.smoothing.journal import path_for
@@ -29,6 +30,13 @@ _USUAL_STOP = 2000  # about how many copies an example takes under radii
 Headers = dict[Output, dict[str, str]]
 
 
+class Results(NamedTuple):
+    """Each output's certificates, and any sign that the model is not used to the noise."""
+
+    certificates: dict[Output, Certificates]
+    symptom: str | None
+
+
 @dataclass(frozen=True)
 class Job:
     """What to certify, and where the rows go."""
@@ -40,9 +48,7 @@ class Job:
     out: Path | None
     progress: bool
 
-    def __call__(
-        self, model: nn.Module, device: torch.device, precision: Precision, *, several: bool
-    ) -> dict[Output, Certificates]:
+    def __call__(self, model: nn.Module, device: torch.device, precision: Precision, *, several: bool) -> Results:
         """Certify this rank's part, and return the whole result."""
         with ExitStack() as stack:
             ranks, ledger = stack.enter_context(Ranks(several=several)), stack.enter_context(Ledger(len(self.examples)))
@@ -61,7 +67,7 @@ class _Run:
         self.own_precision: Voter | None = None
         self._failure: Exception | None = None
 
-    def results(self) -> dict[Output, Certificates]:
+    def results(self) -> Results:
         ranks, size = self.ranks, len(self.examples)
         if ranks.size > 1:
             agreement.check_views(ranks.together(self._view))
@@ -84,7 +90,12 @@ class _Run:
             raise
         ranks.together(self._collect)
         kind = LogitsCertificates if self.voter.reader.under_logits else Certificates
-        return {name: kind(rows.values(), headers[name]) for name, rows in ranks.gather(self.ledger.rows)[0].items()}
+        rows, symptom = ranks.together(self._conclude)[0]
+        return Results({name: kind(some.values(), headers[name]) for name, some in rows.items()}, symptom)
+
+    def _conclude(self) -> tuple[advice.Rows, str | None]:
+        rows = self.ledger.rows  # which only rank 0 has
+        return rows, advice.symptom(rows, self.settings, self.voter, self._copies) if rows else None
 
     def _copies(self, idx: int, seed: int = 0) -> Copies:
         return self.settings.noise.copies(self.voter.place(self.examples[idx][0]), seed, idx)

@@ -23,14 +23,11 @@ from torch import Tensor, nn
 from lightning_dfdl._launching import group_exists, in_batch_script, launched_processes, plain_trainer, requeuing
 from lightning_dfdl._namespaces import namespace_of
 from lightning_dfdl.errors import DFDLError, SetupError
-from lightning_dfdl.smoothing.certificates import Certificates
 from lightning_dfdl.smoothing.file_format import MARK
-from lightning_dfdl.smoothing.job import Job
+from lightning_dfdl.smoothing.job import Job, Results
 from lightning_dfdl.smoothing.modules import device_of
 from lightning_dfdl.smoothing.precision import Precision
-from lightning_dfdl.smoothing.scores import Output
 
-Results = dict[Output, Certificates]
 _CPU = torch.device("cpu")
 
 
@@ -137,7 +134,8 @@ def _on_spawned_rank(job: Job, strategy: Any, handover: Path, model: nn.Module) 
 
 
 def _on_strategy(job: Job, model: nn.Module, strategy: Any, device: torch.device | None = None) -> Results:
-    launcher, results = strategy.launcher, {}
+    launcher = strategy.launcher
+    results: Results | DFDLError
     if launcher is None or strategy.world_size == 1 or group_exists():
         results = _on_rank(job, model, strategy, device)
     elif getattr(launcher, "_start_method", None) is None:

@@ -64,7 +64,7 @@ class Copies(ABC):
 
     @abstractmethod
     def strangers(self, size: int, distance: float = 1.0) -> Batch:
-        """Return inputs that may share a batch with the copies, and are unlike them."""
+        """Return inputs that may share a batch with the copies, and are unlike them. At distance 0, the example."""
 
 
 class NoisyCopies(Copies):

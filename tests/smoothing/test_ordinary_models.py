@@ -129,6 +129,17 @@ def test_many_abstentions_are_explained():
         run(nn.Identity(), scattered)
 
 
+def test_so_is_a_model_that_noise_drives_to_a_wrong_class():
+    island = Function(lambda x: 0.1 - x.norm(dim=1))
+    with pytest.warns(DFDLWarning, match=r"6 of 8 examples are right without noise.*not used to this noise"):
+        run(island, [(torch.zeros(9), 1)] * 6 + [(torch.ones(9), 0)] * 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_that_is_wrong_anyway_is_not():
+    assert run(dataset=[(x, 1 - y) for x, y in PAIRS * 3]).certified_accuracy(0) == 0
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_few_abstentions_are_not():
-    assert run(dataset=at_margins([0] * 5 + [1] * 15)).abstention_rate == 0.25
+    assert run(dataset=at_margins([0] * 5 + [1] * 20)).abstention_rate == 0.2
