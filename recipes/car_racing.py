@@ -105,6 +105,7 @@ def searched(
         schedule=guidance.fading,
         seeds=[seed],
         directory=out / "search",
+        drop_rules=False,
     )
     print(best)
     return replace(guidance, alpha=best.alpha, beta=best.beta)

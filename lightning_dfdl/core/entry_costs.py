@@ -13,10 +13,10 @@ from lightning_dfdl.core.containers import to_device
 from lightning_dfdl.core.costs import Literals, OneLabel, SeveralLabels, Value
 from lightning_dfdl.core.pieces import Form, PieceTable, tables_of
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.predictions import Ints
+from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.targets import Targets, concept_weights, dense
-from lightning_dfdl.rules.terms import SLACK, Term
+from lightning_dfdl.rules.terms import SLACK, Shares, Term
 
 DECISION_MARGIN = 1.0  # in logits
 BOUND_MARGIN = 0.1
@@ -37,12 +37,26 @@ def picked(log_p: Tensor, rows: Ints, columns: Ints) -> Tensor:
     return -log_p.reshape(-1).index_select(0, to_device(rows * log_p.shape[1] + columns, log_p.device)).clamp(min=-1e30)
 
 
+def doubting(cross_entropy: Tensor) -> Tensor:
+    """Return a hint's cost, 1 - p - 0.1 log p. It pulls less where the model is sure that the hint is wrong."""
+    return 0.1 * cross_entropy - torch.expm1(-cross_entropy)
+
+
 class EntryCosts:
     """The costs of some rules' terms on the model's own output or, with ``of_head``, on the concept head's."""
 
     def __init__(
-        self, space: OutputSpace, terms: Sequence[Sequence[Term]], hinged: Sequence[bool], *, of_head: bool = False
+        self,
+        space: OutputSpace,
+        terms: Sequence[Sequence[Term]],
+        hinged: Sequence[bool],
+        *,
+        of_head: bool = False,
+        hints: Bools | None = None,
     ) -> None:
+        self._doubted = None
+        if hints is not None and hints.any() and space.single:  # only a cross-entropy learns a soft rule's shares
+            self._doubted = hints & [not any(isinstance(term, Shares) for term in own) for own in terms]
         self._space, self._of_head = space, of_head
         self._kind = kind = "single" if of_head else space.kind
         self.tables = tables_of(terms, kind, hinged)
@@ -75,6 +89,8 @@ class EntryCosts:
                 raise SetupError("A rule compares two inputs. Pass before=, the model's outputs for `made.before`.")
             else:
                 costs, broken = self._compare(form, after, before, rows, table, pieces)
+            if self._doubted is not None and form in (Form.PICK, Form.LIKELIHOOD):
+                costs = torch.where(to_device(self._doubted[made.rules[entries]], costs.device), doubting(costs), costs)
             yield Costed(entries, costs * to_device(weights, costs.device, costs.dtype), broken)
 
     def _on_sets(self, scores: Tensor, rows: Ints, table: PieceTable, pieces: Ints) -> tuple[Tensor, Literals]:

@@ -129,7 +129,7 @@ class RuleLoss(nn.Module):
         self.sweeps = np.array([swept(rule) is not None for rule in rules])
         self.trains_on_counterfactuals = self.beta < 1 or not self._all_shared
         self.compares_rows = bool((rules.compiled.compares & ~self.sweeps).any())
-        self.output_costs = EntryCosts(space, rules.compiled.terms, self.adapting.adapts.tolist())
+        self.output_costs = EntryCosts(space, rules.compiled.terms, self.adapting.adapts.tolist(), hints=self._hints)
         for_head = [
             [term for part in parts(rule) for term in part.for_head(space)] if shared and self.has_head else []
             for rule, shared in zip(rules, self._shared, strict=True)

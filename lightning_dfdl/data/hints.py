@@ -1,24 +1,22 @@
 """Drawing hints: those that the training labels do not silence, where they win the vote, from the whole pool."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_dfdl.rules.compiled import CompiledRules
 from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, Counterfactuals, Pool, resampled
-from lightning_dfdl.rules.hints import Weighing, weigh
+from lightning_dfdl.rules.hints import LabelReader, Weighing, looked_up_in, weigh
 from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.predictions import Floats, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.rules.targets import Targets, read_targets
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Matches = tuple[Ints, Ints]  # rows, and the rule that each one matches
-Testimony = Callable[[Ints, Ints], tuple[Targets, Ints]]  # from matches to labels, and each one's place among them
 _REMEMBERED = 100_000
 _TIE = 1e-9
 
@@ -72,15 +70,15 @@ class Vote:
 
 
 def _weighed(
-    rules: RuleSet, pools: Sequence[Pool], labels_of: Testimony | None
+    rules: RuleSet, pools: Sequence[Pool], labels_of: LabelReader | None
 ) -> tuple[Weighing, list[list[Matches]]]:
     """Return the hints' weighing, and each pool's matches: first those without a label, then those that agree."""
     matches, none = [pool.index.pairs() for pool in pools], np.zeros(0, dtype=np.int64)
     if labels_of is None:
-        return weigh(rules, read_targets(rules.compiled.space, []), none, none), [matches]
+        return weigh(rules, looked_up_in(none), none, none), [matches]
     of_hints = np.array([rule.level == "hint" for rule in rules])[matches[0][1]]
     rows, numbers = (column[of_hints] for column in matches[0])
-    weighing = weigh(rules, *labels_of(rows, numbers), numbers)
+    weighing = weigh(rules, labels_of, rows, numbers)
     open_rows, agreeing = ((rows[which], numbers[which]) for which in (~weighing.bears, weighing.agrees))
     return weighing, [[open_rows, *matches[1:]], [agreeing, *[(none, none)] * len(matches[1:])]]
 
@@ -104,7 +102,7 @@ class WithHints(Counterfactuals):
         heard: The hints that are not silenced.
     """
 
-    def __init__(self, rules: RuleSet, pools: Sequence[Pool], labels_of: Testimony | None) -> None:
+    def __init__(self, rules: RuleSet, pools: Sequence[Pool], labels_of: LabelReader | None) -> None:
         super().__init__(rules, pools)
         weighing, candidates = _weighed(rules, pools, labels_of)
         self.weighing = weighing

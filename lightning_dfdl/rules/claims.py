@@ -52,7 +52,7 @@ def _share_allowed(space: OutputSpace, terms: Sequence[Term]) -> float:
     return allowed / len(space.atoms)
 
 
-def testimony(claim: Claim, labels: Predictions, unknown: Bools | None) -> tuple[Bools, Bools]:
+def bearing(claim: Claim, labels: Predictions, unknown: Bools | None) -> tuple[Bools, Bools]:
     """Return which rows' labels bear on a claim, and which of those agree with it.
 
     ``unknown`` marks the (rows, labels) entries that a multi-label target leaves open. A row that meets an implication

@@ -5,7 +5,7 @@ Beta prior, worth five labels, around c + 0.6 (1 - c) if it is sound and around 
 of the ratio of the two likelihoods of k.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,15 +14,18 @@ import numpy as np
 from scipy.special import betaln, expit, logit
 
 from lightning_dfdl.errors import DataError, RuleError
-from lightning_dfdl.rules.claims import claim_of, testimony
+from lightning_dfdl.rules.claims import Claim, bearing, claim_of
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
+from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.targets import Targets, as_predictions, read_targets
 
 if TYPE_CHECKING:
     import pandas as pd
 
+LabelReader = Callable[[Ints, Ints], tuple[Targets, Ints]]  # from matches to labels, and each one's place among them
+_MATCHES_AT_ONCE = 2_048
 PRIOR_LABELS = 5.0
 SOUND_RULE, SOUND_SET = 0.75, 0.9  # before any label is seen
 FEWEST_LABELS = 5  # to refute a must or a should
@@ -129,17 +132,28 @@ class Weighing:
         )
 
 
-def weigh(rules: RuleSet, targets: Targets, rows: Ints, numbers: Ints) -> Weighing:
-    """Weigh each rule, where the label ``targets[rows[i]]`` belongs to a row that rule ``numbers[i]`` matches."""
+def _bearings(
+    space: OutputSpace, claims: list[Claim | None], labels_of: LabelReader, rows: Ints, numbers: Ints
+) -> Bools:
+    """Return (2, matches): where a label bears on the match's rule, and where it agrees."""
+    found = np.zeros((2, len(rows)), dtype=bool)
+    for start in range(0, len(rows), _MATCHES_AT_ONCE):
+        part = slice(start, start + _MATCHES_AT_ONCE)
+        targets, places = labels_of(rows[part], numbers[part])
+        labels, order = as_predictions(space, targets), np.argsort(numbers[part], kind="stable")
+        present, firsts = np.unique(numbers[part][order], return_index=True)
+        for number, own in zip(present, np.split(order, firsts[1:]), strict=True):
+            if claim := claims[number]:
+                unknown = np.isnan(targets[places[own]]) if space.multilabel else None
+                found[:, start + own] = bearing(claim, labels.take(places[own]), unknown)
+    return found
+
+
+def weigh(rules: RuleSet, labels_of: LabelReader, rows: Ints, numbers: Ints) -> Weighing:
+    """Weigh each rule, where rule ``numbers[i]`` matches row ``rows[i]``. Labels are read some rows at a time."""
     space, count = rules.compiled.space, len(rules)
     claims = [claim_of(space, terms) for terms in rules.compiled.terms]
-    labels = as_predictions(space, targets)
-    bears, agrees = np.zeros((2, len(rows)), dtype=bool)
-    by_rule = np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=count))[:-1])
-    for claim, own in zip(claims, by_rule, strict=True):
-        if claim is not None and len(own):
-            unknown = np.isnan(targets[rows[own]]) if space.multilabel else None
-            bears[own], agrees[own] = testimony(claim, labels.take(rows[own]), unknown)
+    bears, agrees = _bearings(space, claims, labels_of, rows, numbers)
     labelled, agreeing = (np.bincount(numbers[which], minlength=count) for which in (bears, agrees))
     chance = np.array([0.5 if claim is None else claim.chance for claim in claims])
     precision = (agreeing + PRIOR_LABELS * _sound_mean(chance)) / (labelled + PRIOR_LABELS)
@@ -159,6 +173,11 @@ def weigh(rules: RuleSet, targets: Targets, rows: Ints, numbers: Ints) -> Weighi
     return Weighing(rules, labelled, agreeing, chance, precision, sound, told, bears, agrees)
 
 
+def looked_up_in(targets: Targets) -> LabelReader:
+    """Return the reader of labels that are at hand, one for each row."""
+    return lambda rows, numbers: (targets[rows], np.arange(len(rows)))
+
+
 def weigh_records(rules: RuleSet, records: Any, targets: Any, row_numbers: Sequence[int] | None = None) -> Weighing:
     """Match some records, and weigh each rule on those where it does not yield to a higher level."""
     records, targets, pairs = as_rows(records), as_rows(targets), []
@@ -171,7 +190,7 @@ def weigh_records(rules: RuleSet, records: Any, targets: Any, row_numbers: Seque
             matched = rules.compiled.standing(matched, where)
         pairs += [(row, number) for number in matched]
     rows, numbers = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-    return weigh(rules, read_targets(rules.compiled.space, targets), rows, numbers)
+    return weigh(rules, looked_up_in(read_targets(rules.compiled.space, targets)), rows, numbers)
 
 
 def verdicts(rules: RuleSet, records: Any, targets: Any) -> "pd.DataFrame":

@@ -163,7 +163,8 @@ class SearchResult:
             listed = ", ".join(f"{name!r} ({reason})" for name, reason in self.dropped.items())
             remarks.append(
                 f"The winner was trained without the rules that the validation labels refute: {listed}. "
-                "To keep a rule whatever the labels say, give it level='must' or a target, or pass drop_rules=False."
+                "Its alpha and beta hold only without them, so train with the result's `callback`. To keep a rule "
+                "whatever the labels say, give it level='must' or a target, or pass drop_rules=False."
             )
         if points_short(self.winner.target_shortfall):
             remarks.append(

@@ -19,7 +19,7 @@ from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.adherence import Tally
-from lightning_dfdl.rules.hints import weigh
+from lightning_dfdl.rules.hints import looked_up_in, weigh
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
 from lightning_dfdl.training.datamodule import Augmenter
 from lightning_dfdl.tuning.aim import BASELINE, SHORTFALL, Aim
@@ -138,7 +138,7 @@ class TrialRunner:
         targets, tally = source.labels_of(matched), Tally(rules)
         scores = tally.scores(label_counts(rules, tally, targets, places, numbers))
         order = [int(n) for n in np.argsort(scores, kind="stable") if not np.isnan(scores[n])]
-        weighing = weigh(rules, targets, places, numbers)
+        weighing = weigh(rules, looked_up_in(targets), places, numbers)
         refuted = {rules[n].name: weighing.reason(n) for n in weighing.refuted if rules[n].target is None}
         return {
             "label_agreement": {rules[n].name: float(scores[n]) for n in order},

@@ -3,12 +3,15 @@
 import warnings
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_dfdl import DFDLError, DFDLWarning, Never, Rule, RuleAugmentDataModule, RuleLoader, RuleLoss, RuleSet
+from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.rules import Equals, Implies, SetField
 from lightning_dfdl.rules.hints import verdicts
 from tests.training.world import Plain, assert_same, fit, plugin, shuffled, trainer, weights
@@ -62,7 +65,7 @@ def test_training_and_the_check_give_the_same_verdicts():
     trainer(plugin(HINTS), max_epochs=1).fit(Plain(), datamodule=data)
     checked = verdicts(HINTS, *loader.dataset.tensors).drop(columns="level").assign(silenced=[False, True, False])
     assert checked.equals(data.hint_verdicts)
-    assert checked.equals(RuleLoader(loader, HINTS).hint_verdicts)
+    assert checked.equals(RuleLoader(loader, HINTS, unlabelled=POOL).hint_verdicts)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +136,13 @@ def test_a_hint_that_no_label_meets_is_learnt_and_a_refuted_one_is_not():
     module = Plain(optimizers=lambda net: torch.optim.Adam(net.parameters(), 0.05))
     fit(module, labelled(*GROUPS), rules=HINTS, wrap={"unlabelled": POOL}, max_epochs=15)
     assert module(POOL[:45]).argmax(dim=1).tolist() == [0] * 10 + [2] * 30 + [1] * 5
+
+
+def test_a_hard_hints_cost_is_bounded_but_for_a_tenth_and_a_soft_one_keeps_its_shares():
+    rules = RuleSet([hint(0, "a"), hint(1, {"a": 0.7, "b": 0.3}), Rule("should", Equals(1, 2), "a")], LABELS)
+    p, each = torch.tensor([0.2, 0.3, 0.5]), np.arange(3)
+    costs = 3 * RuleLoss(rules)(p.log().expand(3, 3), RuleBatch(None, 3, each, each, np.ones(3)))
+    assert_close(costs, torch.stack([0.8 - 0.1 * p[0].log(), -0.7 * p[0].log() - 0.3 * p[1].log(), -p[0].log()]))
 
 
 def guided(loader, **options):

@@ -83,6 +83,14 @@ def test_a_hint_without_labels_falls_with_its_set_and_is_not_blamed_where_it_yie
     assert verdicts(above, records, ["ham"] * 12).labelled.tolist() == [0, 12]
 
 
+def test_many_rows_are_counted_as_a_loop_counts_them():
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(3, size=(5000, 2)), rng.integers(-1, 2, size=5000)
+    found = weigh_records(RuleSet([Rule(str(n), Equals(1, n), BINARY[n]) for n in range(2)], BINARY), x, y)
+    assert found.labelled.tolist() == [((x[:, n] == 1) & (y >= 0)).sum() for n in range(2)]
+    assert found.agreeing.tolist() == [((x[:, n] == 1) & (y == n)).sum() for n in range(2)]
+
+
 def test_targets_must_fit_the_records():
     with pytest.raises(DFDLError, match="2 targets for 1 rows"):
         verdicts(RuleSet([Rule("r", Always(), "spam")], BINARY), ["text"], [0, 1])

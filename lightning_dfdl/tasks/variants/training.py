@@ -99,6 +99,7 @@ def tuned(problem: Problem, name: str, trials: int, seed: int, **options: Any) -
                 seeds=[seed],
                 seed=seed,
                 directory=scratch,
+                drop_rules=False,  # every variant gets the same rules
             )
         return replace(guess, weight=best.alpha, beta=best.beta)
     factors = [2.0 ** (math.ceil(trial / 2) * (1 if trial % 2 else -1)) for trial in range(trials)]  # 1, 2, 1/2, 4...
