@@ -1,176 +1,161 @@
-"""YouTube spam with the same rules, network, pool, steps and tuning budget, through four ways to use rules.
+"""Hints against other ways to use rules, with the same network, pool, steps and weight averaging.
 
 Snorkel and LTNtorch are no dependencies of the package: ``pip install snorkel LTNtorch``.
 """
 
-import inspect
-import re
-import time
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from itertools import compress, product
 from typing import Any
 
-import lightning as L
 import ltn
+import numpy as np
 import torch
-from snorkel.labeling import LabelingFunction, LFApplier
 from snorkel.labeling.model import LabelModel, MajorityLabelVoter
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.data import data_folder
+from benchmarks.few_labels import CONDITIONS, CORPORA, Task, corpus
 from benchmarks.ledger import Ledger
-from benchmarks.youtube import GRID, LABELS, OUT, STEPS, BagOfWords, Task, trainer_options, write_rule_file
-from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet, audit
+from lightning_dfdl import DFDLWarning, Rule, RuleLoader, RuleLoss, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
-from lightning_dfdl.rules import Regex
+from lightning_dfdl.rules.predictions import Ints
 from lightning_dfdl.tasks import recipe
 
-Patterns = list[tuple[str, int]]  # a regular expression, and the label that follows
-DRAWN = 40  # pool comments a step, as many as there are labelled ones
-OPTIMIZERS = [{"decay": decay, "dropout": dropout} for decay in (1e-3, 1e-2) for dropout in (0.0, 0.3)]
-WITH_RULES = [{"alpha": alpha, **optimizer} for alpha in (0.2, 0.5, 0.8) for optimizer in OPTIMIZERS]
-WITHOUT = [{"alpha": 0.0, **optimizer} for optimizer in (*GRID, {"lr": 0.03}, {"lr": 0.03, "dropout": 0.3})]
+STEPS, DRAWN = 100, 40  # pool texts a step, as many as there are labelled ones
+TUNING_SEEDS, TEST_SEEDS = (100, 101, 102), range(10)
+Losses = Iterator[Tensor]  # a method yields the loss of each step
 
 
-def bags(task: Task, texts: list[str]) -> Tensor:
-    return task.collate([(text, 0) for text in texts])[0]
+def no_rules(task: Task, net: nn.Module) -> Losses:
+    bags, labels = (part[task.labelled] for part in task.corpus.train)
+    while True:
+        yield F.cross_entropy(net(bags), labels)
 
 
-def no_rules(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
-    model = BagOfWords(len(task.vocabulary), **optimizer)
-    L.Trainer(**trainer_options(STEPS)).fit(model, task.loader(task.labelled), task.loader(task.validation))
-    return model
+def this_product(task: Task, net: nn.Module, weight: float | None = None) -> Losses:
+    """Hints with the default settings or, with a weight, shoulds in the form that suits this network best."""
+    data, options = task.corpus, dict[str, Any]({"level": "hint"} if weight is None else {"applies_to": "all"})
+    matching = [frozenset(compress(data.texts, column)) for column in data.matches.T]  # no regex runs twice
+    members = [Rule(f"r{n}", matching[n].__contains__, data.labels[y], **options) for n, y in enumerate(task.stated)]
+    rules = RuleSet(members, data.labels)
+    rule_loss = RuleLoss(rules) if weight is None else RuleLoss(rules, weight / (1 + weight), 0.0, on="output")
+    loader = RuleLoader(
+        DataLoader(TensorDataset(*(part[task.labelled] for part in data.train)), len(task.labelled)),
+        rule_loss,
+        records=[data.texts[row] for row in task.labelled],
+        encode=dict(zip(data.texts, data.train[0], strict=True)).__getitem__,
+        unlabelled=[data.texts[row] for row in task.pool],
+        seed=task.seed,
+    )
+    while True:
+        for batch, made in loader:
+            with rule_loss.watch(net, batch) as step:
+                loss = F.cross_entropy(net(batch[0]), batch[1])
+            yield step.total(loss, made, lambda batch: net(batch[0])) * (1 + (weight or 0))
+            rule_loss.update()
 
 
-def this_product(task: Task, patterns: Patterns, alpha: float, terms: Any, **optimizer: float) -> BagOfWords:
-    rules = RuleSet([Rule(text, Regex(text), LABELS[label], applies_to="all") for text, label in patterns], LABELS)
-    model, train, val = BagOfWords(len(task.vocabulary), **optimizer), task.loader(task.labelled), task.validation
-    data = RuleAugmentDataModule(train, rules, val=task.loader(val), unlabelled=task.pool, seed=torch.initial_seed())
-    callback = DomainFaithfulCallback(rules, alpha, **terms)
-    L.Trainer(callbacks=[callback], **trainer_options(STEPS)).fit(model, datamodule=data)
-    return model
-
-
-def voting_rules(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
-    def lead(text: str) -> int:
-        return sum(2 * label - 1 for pattern, label in patterns if re.search(pattern, text))
-
-    votes = {"ham": lambda text: lead(text) < 0, "spam": lambda text: lead(text) > 0}
-    rules = RuleSet([Rule(f"most say {name}", when, name, applies_to="all") for name, when in votes.items()], LABELS)
-    model, train, val = BagOfWords(len(task.vocabulary), **optimizer), task.loader(task.labelled), task.validation
-    data = RuleAugmentDataModule(train, rules, val=task.loader(val), unlabelled=task.pool, seed=torch.initial_seed())
-    callback = DomainFaithfulCallback(rules, alpha, beta=0.0, on="output")
-    L.Trainer(callbacks=[callback], **trainer_options(STEPS)).fit(model, datamodule=data)
-    return model
-
-
-def by_hand(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
-    pairs = [(text, label) for pattern, label in patterns for text in task.pool if re.search(pattern, text)]
-    pool, wanted = task.collate(pairs)
-
-    class Guided(BagOfWords):
-        def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-            rows = torch.randint(len(pool), (DRAWN,))
-            rule_loss = F.cross_entropy(self(pool[rows]), wanted[rows])
-            return (1 - alpha) * super().training_step(batch, batch_idx) + alpha * rule_loss
-
-    model = Guided(len(task.vocabulary), **optimizer)
-    L.Trainer(**trainer_options(STEPS)).fit(model, task.loader(task.labelled), task.loader(task.validation))
-    return model
-
-
-def snorkel(task: Task, patterns: Patterns, alpha: float, majority: bool, **optimizer: float) -> BagOfWords:
-    def vote(text: str, pattern: str, label: int) -> int:
-        return label if re.search(pattern, text) else -1
-
-    functions = [LabelingFunction(text, partial(vote, pattern=text, label=label)) for text, label in patterns]
-    votes = LFApplier(functions).apply(task.pool, progress_bar=False)
-    label_model = MajorityLabelVoter() if majority else LabelModel(2, verbose=False)
-    if not majority:
-        label_model.fit(votes, n_epochs=500, seed=torch.initial_seed(), progress_bar=False)
+@lru_cache(maxsize=4)
+def weak_labels(task: Task, model: str) -> tuple[Ints, Tensor]:
+    """Return the pool rows that some rule matches, and Snorkel's probabilities for them."""
+    classes, votes = len(task.corpus.labels), np.where(task.corpus.matches[task.pool], task.stated, -1)
+    voter = MajorityLabelVoter(classes) if model == "vote" else LabelModel(classes, verbose=False)
+    if model != "vote":
+        seen = np.bincount(task.corpus.train[1][task.labelled], minlength=classes) + 1
+        balance = seen / seen.sum() if model == "labels' shares" else None
+        with torch.random.fork_rng():
+            voter.fit(votes, class_balance=balance, n_epochs=500, seed=task.seed, progress_bar=False)
     covered = (votes != -1).any(axis=1)
-    pool, wanted = bags(task, task.pool)[covered], torch.tensor(label_model.predict_proba(votes)[covered]).float()
-
-    class Guided(BagOfWords):
-        def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-            rows = torch.randint(len(pool), (DRAWN,))
-            weak_loss = F.cross_entropy(self(pool[rows]), wanted[rows])
-            return (1 - alpha) * super().training_step(batch, batch_idx) + alpha * weak_loss
-
-    model = Guided(len(task.vocabulary), **optimizer)
-    L.Trainer(**trainer_options(STEPS)).fit(model, task.loader(task.labelled), task.loader(task.validation))
-    return model
+    distinct, places = np.unique(votes[covered], axis=0, return_inverse=True)
+    return task.pool[covered], torch.tensor(voter.predict_proba(distinct)[places.ravel()]).float()
 
 
-def ltntorch(task: Task, patterns: Patterns, alpha: float, **optimizer: float) -> BagOfWords:
-    pools = [bags(task, [text for text in task.pool if re.search(pattern, text)]) for pattern, _ in patterns]
-    forall, satisfaction = ltn.Quantifier(ltn.fuzzy_ops.AggregPMeanError(p=2), "f"), ltn.fuzzy_ops.SatAgg()
-
-    class Guided(BagOfWords):
-        def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-            axioms = []
-            for pool, (_, label) in zip(pools, patterns, strict=True):
-                x = ltn.Variable("x", pool[torch.randint(len(pool), (-(-DRAWN // len(pools)),))])
-                axioms.append(forall(x, ltn.Predicate(func=lambda bags, n=label: self(bags).softmax(dim=1)[:, n])(x)))
-            rule_loss: Tensor = 1 - satisfaction(*axioms)
-            return (1 - alpha) * super().training_step(batch, batch_idx) + alpha * rule_loss
-
-    model = Guided(len(task.vocabulary), **optimizer)
-    L.Trainer(**trainer_options(STEPS)).fit(model, task.loader(task.labelled), task.loader(task.validation))
-    return model
+def snorkel(task: Task, net: nn.Module, weight: float, model: str) -> Losses:
+    (rows, wanted), bags = weak_labels(task, model), task.corpus.train[0]
+    for loss in no_rules(task, net):
+        drawn = torch.randint(len(rows), (DRAWN,))
+        yield loss + weight * F.cross_entropy(net(bags[rows[drawn]]), wanted[drawn])
 
 
-METHODS: dict[str, partial[BagOfWords]] = {
-    "no rules": partial(no_rules),
-    "lightning-dfdl": partial(this_product, terms={}),
-    "lightning-dfdl, output term alone": partial(this_product, terms={"on": "output", "beta": 0.0}),
-    "lightning-dfdl, output term and a vote": partial(voting_rules),
-    "by hand": partial(by_hand),
-    "Snorkel, label model": partial(snorkel, majority=False),
-    "Snorkel, majority vote": partial(snorkel, majority=True),
-    "LTNtorch": partial(ltntorch),
+def ltntorch(task: Task, net: nn.Module, weight: float) -> Losses:
+    """One axiom a rule under ``SatAgg`` is one quantifier over pairs drawn evenly by rule, as both use p = 2."""
+    rows, numbers = np.nonzero(task.corpus.matches[task.pool])
+    odds, bags = torch.tensor(1 / np.bincount(numbers)[numbers]), task.corpus.train[0]
+    forall = ltn.Quantifier(ltn.fuzzy_ops.AggregPMeanError(p=2), "f")
+    has_label = ltn.Predicate(func=lambda x, y: net(x).softmax(dim=1).gather(1, y.long())[:, 0])
+    draws = torch.multinomial(odds, STEPS * DRAWN, replacement=True).view(STEPS, DRAWN).numpy()
+    for drawn, loss in zip(draws, no_rules(task, net), strict=False):
+        x = ltn.Variable("x", bags[task.pool[rows[drawn]]])
+        y = ltn.Variable("y", torch.tensor(task.stated[numbers[drawn]]))
+        yield loss + weight * (1 - forall(ltn.diag(x, y), has_label(x, y)).value)
+
+
+def grid(**values: Any) -> list[dict[str, Any]]:
+    values = {"decay": (1e-3, 3e-3), **values}
+    return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+
+
+WEIGHTS = (0.25, 1.0, 4.0)
+METHODS: dict[str, tuple[Callable[..., Losses], list[dict[str, Any]]]] = {
+    "no rules": (no_rules, grid(decay=(1e-4, 1e-3, 3e-3, 1e-2))),
+    "hints": (this_product, grid()),
+    "fixed weight": (this_product, grid(weight=WEIGHTS)),
+    "Snorkel, vote": (snorkel, grid(weight=WEIGHTS, model=["vote"])),
+    "Snorkel, label model": (snorkel, grid(weight=WEIGHTS, model=["equal shares", "labels' shares"])),
+    "LTNtorch": (ltntorch, grid(weight=WEIGHTS)),
 }
 
 
-def run(name: str, task: Task, rules: RuleSet, setting: int, seed: int, *, testing: bool) -> list[dict[str, Any]]:
-    patterns = [(rule.when.pattern, LABELS.index(str(rule.then))) for rule in rules]  # type: ignore[attr-defined]
-    L.seed_everything(seed, verbose=False)
-    start = time.process_time()
-    model = METHODS[name](task, patterns, **(WITHOUT if name == "no rules" else WITH_RULES)[setting])
-    seconds = time.process_time() - start
-    if not testing:
-        return [{"validation": task.accuracy(model, task.validation)}]
-    found = audit(model, task.loader(task.test), rules)
-    return [{"accuracy": found.metrics["accuracy"], "adherence": found.adherence, "seconds": seconds}]
+def trained(task: Task, method: Callable[..., Losses], decay: float, **setting: Any) -> nn.Module:
+    """Return the network with its weights averaged over the second half of training."""
+    torch.manual_seed(task.seed)
+    net = nn.Sequential(nn.Linear(task.corpus.train[0].shape[1], 32), nn.ReLU(), nn.Linear(32, len(task.corpus.labels)))
+    optimizer = torch.optim.Adam(net.parameters(), 0.01, weight_decay=decay, fused=True)
+    averaged = torch.optim.swa_utils.AveragedModel(net)
+    for step, loss in zip(range(1, STEPS + 1), method(task, net, **setting), strict=False):
+        optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        if step > STEPS // 2 and step % 5 == 0:
+            averaged.update_parameters(net)
+    return averaged
 
 
-def lines_of(name: str) -> int:
-    return sum(bool(line.strip()) for line in inspect.getsource(METHODS[name].func).splitlines()[1:])
+def tuning_runs(task: Task) -> list[dict[str, Any]]:
+    return [
+        {"method": name, "setting": number, **task.scores(trained(task, method, **setting), task.validation)}
+        for name, (method, settings) in METHODS.items()
+        for number, setting in enumerate(settings)
+    ]
+
+
+def test_runs(task: Task, chosen: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    nets = {name: trained(task, METHODS[name][0], **setting) for name, setting in chosen.items()}
+    return [
+        {"method": name, **task.scores(net, task.corpus.test), "validation": task.scores(net, task.validation)["score"]}
+        for name, net in nets.items()
+    ]
 
 
 def main() -> None:
-    folder, tuning, testing = data_folder("youtube"), Ledger("peers_tuning"), Ledger("peers")
-    rules = RuleSet.from_file(write_rule_file(folder, OUT / "youtube.csv"), LABELS)
-    for seed in (100, 101, 102):
-        task = Task.of(folder, seed)
-        for name, setting in ((name, setting) for name in METHODS for setting in range(len(WITH_RULES))):
-            job = partial(run, name, task, rules, setting, seed, testing=False)
-            tuning.once(job, method=name, setting=setting, seed=seed)
-    validation = tuning.frame().pivot_table("validation", "setting", "method")
-    for seed in range(10):
-        task = Task.of(folder, seed)
-        for name in METHODS:
-            job = partial(run, name, task, rules, int(validation[name].idxmax()), seed, testing=True)
-            testing.once(job, method=name, seed=seed)
-    frame = testing.frame().set_index(["seed", "method"])
-    plain = frame.xs("no rules", level="method")
-    frame["gain"] = frame["accuracy"] - plain["accuracy"]
-    frame["time ratio"] = frame.pop("seconds") / plain["seconds"]
-    table = frame.groupby("method", sort=False).agg(recipe.spread)
-    print_table(
-        table.assign(lines=table.index.map(lines_of), validation=validation.max()).reset_index(),
-        "The fifth video, over 10 seeds",
-    )
+    warnings.simplefilter("ignore", DFDLWarning)
+    folder, tuning, testing = data_folder(*CORPORA), Ledger("hints_tuning"), Ledger("hints")
+    for seed, name in product(TUNING_SEEDS, CORPORA):
+        tuning.once(partial(tuning_runs, Task.of(corpus(folder, name), "sound", seed)), data=name, seed=seed)
+    best = tuning.frame().pivot_table("score", "setting", "method").idxmax()
+    chosen = {name: settings[best[name]] for name, (_, settings) in METHODS.items()}
+    print(f"Chosen on validation data, with sound rules: {chosen}", flush=True)
+    for seed, condition, name in product(TEST_SEEDS, CONDITIONS, CORPORA):
+        task = Task.of(corpus(folder, name), condition, seed)
+        testing.once(partial(test_runs, task, chosen), data=name, rules=condition, seed=seed)
+    for figure in ("score", "accuracy", "validation"):
+        spread = partial(recipe.spread, digits=1)
+        table = testing.frame().pivot_table(figure, ["rules", "method"], "data", spread, sort=False)
+        print_table(table.reset_index(), "Validation score" if figure == "validation" else f"Test {figure}")
 
 
 if __name__ == "__main__":

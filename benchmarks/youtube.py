@@ -51,7 +51,7 @@ def write_rule_file(folder: Path, path: Path, flipped: frozenset[int] = frozense
 
 
 @lru_cache(maxsize=4096)
-def _words(text: str) -> frozenset[str]:
+def words_of(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", text.lower()))
 
 
@@ -69,7 +69,7 @@ class Task:
     def of(cls, folder: Path, seed: int, validation: int = VALIDATION) -> "Task":
         train = comments(folder, "train")
         rows = [train[place] for place in np.random.default_rng(seed).permutation(len(train))]
-        counts = pd.Series([word for text, _ in train for word in _words(text)]).value_counts()
+        counts = pd.Series([word for text, _ in train for word in words_of(text)]).value_counts()
         vocabulary = {word: place for place, word in enumerate(sorted(counts.index[counts >= 3]))}
         pool = [text for text, _ in rows[LABELLED + validation :]]
         return cls(rows[:LABELLED], rows[LABELLED : LABELLED + validation], pool, comments(folder, "test"), vocabulary)
@@ -77,7 +77,7 @@ class Task:
     def collate(self, samples: Comments) -> tuple[Tensor, Tensor]:
         bags = np.zeros((len(samples), len(self.vocabulary)), dtype=np.float32)
         for bag, (text, _) in zip(bags, samples, strict=True):
-            bag[[self.vocabulary[word] for word in _words(text) if word in self.vocabulary]] = 1
+            bag[[self.vocabulary[word] for word in words_of(text) if word in self.vocabulary]] = 1
         return torch.from_numpy(bags), torch.tensor([label for _, label in samples])
 
     def loader(self, rows: Any, *, shuffle: bool = False) -> DataLoader[Any]:

@@ -29,7 +29,7 @@ from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.recipe import spread
 from lightning_dfdl.tuning.study import RANDOM_TRIALS
 
-SEEDS, RULES, TRIALS = range(5), 7, 12
+RULES, TRIALS = 7, 12
 SAMPLERS: dict[str, Any] = {
     "GP": partial(optuna.samplers.GPSampler, n_startup_trials=RANDOM_TRIALS),
     "TPE": partial(optuna.samplers.TPESampler, n_startup_trials=RANDOM_TRIALS),
@@ -37,9 +37,9 @@ SAMPLERS: dict[str, Any] = {
 }
 
 
-def rules_with(folder: Path, flipped_share: float, seed: int) -> RuleSet:
-    """Of 7 rules, 10% and 30% round to 1 and 2."""
-    flipped = np.random.default_rng(seed).permutation(RULES)[: round(flipped_share * RULES)]
+def rules_with(folder: Path, count: int, seed: int) -> RuleSet:
+    """Return the rules, with some of them turned round."""
+    flipped = np.random.default_rng(seed).permutation(RULES)[:count]
     return RuleSet.from_file(write_rule_file(folder, OUT / "youtube-flipped.csv", frozenset(flipped.tolist())), LABELS)
 
 
@@ -55,11 +55,11 @@ def searched(task: Task, rules: RuleSet, seed: int, sampler: Any = None) -> tupl
         scores = {
             name: task.accuracy(BagOfWords.load_from_checkpoint(path), task.test) for name, path in models.items()
         }
-    return best.to_frame(), scores | {"alpha": best.alpha}
+    return best.to_frame(), scores | {"alpha": best.alpha, "dropped": len(best.dropped)}
 
 
-def safety(folder: Path, share: float, seed: int, labels: int, sampler: str) -> list[dict[str, Any]]:
-    task, rules = Task.of(folder, seed, labels), rules_with(folder, share, seed)
+def safety(folder: Path, count: int, seed: int, labels: int, sampler: str) -> list[dict[str, Any]]:
+    task, rules = Task.of(folder, seed, labels), rules_with(folder, count, seed)
     return [
         searched(task, rules, seed, SAMPLERS[sampler](seed=seed))[1]
         | {"fixed": task.accuracy(trained(task, rules, seed, 0.2, STEPS), task.test)}
@@ -72,7 +72,11 @@ def progress(folder: Path, sampler: str, seed: int) -> list[dict[str, Any]]:
 
 
 def main(
-    part: Annotated[str, typer.Argument(help="safety or samplers.")] = "safety", labels: int = 600, sampler: str = "TPE"
+    part: Annotated[str, typer.Argument(help="safety or samplers.")] = "safety",
+    labels: int = 200,
+    sampler: str = "TPE",
+    flipped: Annotated[list[int] | None, typer.Option(help="How many of the 7 rules. Default: 0, 1, 2 and 7.")] = None,
+    seeds: int = 10,
 ) -> None:
     warnings.simplefilter("ignore", DFDLWarning)
     folder, ledger = data_folder("youtube"), Ledger(f"youtube_{recipe.choose('PART', part, ['safety', 'samplers'])[0]}")
@@ -84,9 +88,9 @@ def main(
         print_table(table.reset_index(), "Best validation accuracy so far")
         return
     setting = {"labels": labels, "sampler": sampler}
-    for seed in SEEDS:
-        for share in (0.0, 0.1, 0.3, 1.0):
-            ledger.once(partial(safety, folder, share, seed, labels, sampler), flipped=share, seed=seed, **setting)
+    for count in flipped or (0, 1, 2, RULES):
+        for seed in range(seeds):
+            ledger.once(partial(safety, folder, count, seed, labels, sampler), flipped=count, seed=seed, **setting)
     frame = ledger.frame()
     frame = frame[(frame["labels"] == labels) & (frame["sampler"] == sampler)].drop(columns=list(setting))
     frame = frame.assign(**{f"{name} - baseline": frame[name] - frame["baseline"] for name in ("searched", "fixed")})
