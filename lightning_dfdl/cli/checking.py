@@ -14,6 +14,7 @@ from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.reporting.terminal import print_table, printable
 from lightning_dfdl.rules import Between, Rule, RuleSet, Satisfy
 from lightning_dfdl.rules.files import counterfactuals_in_words, sentence
+from lightning_dfdl.rules.hints import weigh_records
 from lightning_dfdl.rules.matchers import And, leaves
 from lightning_dfdl.rules.rule import LEVELS
 from lightning_dfdl.rules.satisfying import can_satisfy
@@ -95,12 +96,16 @@ def refuse_the_impossible(rules: RuleSet) -> None:
 
 
 @warnings_as_notes()
-def check_against(rules: RuleSet, table: DataTable, seed: int) -> int:
-    """Print the rules' coverage of a table, warn of what it shows, and return the number of warnings."""
+def check_against(rules: RuleSet, table: DataTable, seed: int) -> tuple[int, int]:
+    """Print the rules' coverage of a table, and warn of what it shows. Count the warnings and the refuted rules."""
     targets = table.outcomes(rules.compiled.space)["targets"]
     summary = coverage(rules, table.records, targets, row_numbers=table.numbers)
+    weighing = None if targets is None else weigh_records(rules, table.records, targets, table.numbers)
     print_table(summary, f"\nShares of {len(table.records):,} rows", missing="no data")
-    warnings = _warn(
+    if weighing is not None:
+        print_table(weighing.to_frame(), "What the labels say of each rule")
+    warnings = _warn(() if weighing is None else weighing.objections())
+    warnings += _warn(
         f"rule {rule.name!r} matches no row."
         + " Only its counterfactuals teach it." * isinstance(rule.counterfactual, Satisfy)
         for rule, support in zip(rules, summary["support"], strict=True)
@@ -114,4 +119,5 @@ def check_against(rules: RuleSet, table: DataTable, seed: int) -> int:
     )
     search, sampler = Contradictions(rules), Sampler(rules, table.records, table.numbers, seed)
     warnings += _warn(map(_told, search.on_rows(table.records, table.numbers)), "Conflict")
-    return warnings + _warn(map(_told, search.on_counterfactuals(sampler)), "Conflict")
+    warnings += _warn(map(_told, search.on_counterfactuals(sampler)), "Conflict")
+    return warnings, 0 if weighing is None else len(weighing.refuted)

@@ -79,7 +79,7 @@ def check(
 ) -> None:
     """Read each rule back as a sentence, or list every problem by cell, and find rules that contradict each other.
 
-    With --data, also show each rule's coverage and agreement, and its conflicts on rows and on counterfactuals.
+    With --data, also show each rule's coverage, the labels' verdict, and conflicts on rows and on counterfactuals.
     """
     from lightning_dfdl.cli import checking
     from lightning_dfdl.cli.workspace import open_workspace
@@ -89,9 +89,12 @@ def check(
     rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
     checking.read_back(rules, table)
     checking.refuse_the_impossible(rules)
-    warnings = checking.check_alone(rules) if table is None else checking.check_against(rules, table, seed)
+    warnings, refuted = (
+        (checking.check_alone(rules), 0) if table is None else checking.check_against(rules, table, seed)
+    )
     ending = f" in their cells, and {warnings:,} warning{'s' * (warnings > 1)}" if warnings else ""
-    print(f"{len(rules):,} rule{'s' * (len(rules) > 1)}, no problems{ending}.")
+    found = f"of which the labels refute {refuted:,}" if refuted else f"no problems{ending}"
+    print(f"{len(rules):,} rule{'s' * (len(rules) > 1)}, {found}.")
 
 
 def _shown(record: Any, other: Any, fields: Any) -> str:

@@ -112,7 +112,7 @@ class Source:
         if self.measuring or all(rule.level != "hint" for rule in self.rules):
             self.counterfactuals = Counterfactuals(self.rules, pools, measuring=self.measuring)
             return
-        self.counterfactuals = WithHints(self.rules, pools, None if self._stream else self._testimony)
+        self.counterfactuals = WithHints(self.rules, pools, None if self._stream else self.labels_for)
         if self._progress and (silence := self.counterfactuals.silence()):
             _warn(silence)
 
@@ -122,7 +122,7 @@ class Source:
             samples = (self._sample(row) for row in rows.tolist())
             return self.read_targets([None if sample is None else self.samples.target(sample) for sample in samples])
 
-    def _testimony(self, rows: Ints, numbers: Ints) -> tuple[Targets, Ints]:
+    def labels_for(self, rows: Ints, numbers: Ints) -> tuple[Targets, Ints]:
         """Return labels that bear on some (row, rule) matches, and each match's place among them."""
         if self.by_position:
             with own_randomness():

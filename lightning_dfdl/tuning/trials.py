@@ -134,8 +134,7 @@ class TrialRunner:
         if source is None or source.index is None:
             return {"label_agreement": {}}
         rules, (rows, numbers) = source.rules, source.index.pairs()
-        matched, places = np.unique(rows, return_inverse=True)
-        targets, tally = source.labels_of(matched), Tally(rules)
+        (targets, places), tally = source.labels_for(rows, numbers), Tally(rules)
         scores = tally.scores(label_counts(rules, tally, targets, places, numbers))
         order = [int(n) for n in np.argsort(scores, kind="stable") if not np.isnan(scores[n])]
         weighing = weigh(rules, looked_up_in(targets), places, numbers)
