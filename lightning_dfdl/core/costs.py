@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_dfdl.core.containers import to_device
+from lightning_dfdl.rules.terms import SLACK
+
 _FAR = 1e30  # a model may mask an output with -inf, and zero times that is NaN
 
 
@@ -156,9 +159,12 @@ class Value:
         """Return the values."""
         return values
 
+    def _edges_beside(self, values: Tensor) -> Tensor:
+        return to_device(self._edges, values.device, values.dtype).clamp(-_FAR, _FAR)
+
     def _depth(self, values: Tensor) -> Tensor:
         """Return (terms, bins) distances to the nearer edge: positive inside a bin, and negative outside."""
-        edges = self._edges.to(values.dtype).to(values.device).clamp(-_FAR, _FAR)
+        edges = self._edges_beside(values)
         return torch.minimum(values - edges[:, 0], edges[:, 1] - values)
 
     def likelihood(self, values: Tensor, sets: Literals) -> Tensor:
@@ -166,10 +172,28 @@ class Value:
         return (-_largest(self._depth(values), sets.allowed(len(self._edges)))).relu()
 
     def margin(self, values: Tensor, sets: Literals) -> Tensor:
-        """Return how deep the value lies in an allowed bin. With -1, a value in no bin at all obeys too."""
-        depth, allowed = self._depth(values), sets.allowed(len(self._edges))
-        inside, forbidden = _largest(depth, allowed), _largest(depth, ~allowed)
-        return torch.where((sets.signs[:, 0] < 0) & (forbidden < 0), -forbidden, inside)
+        """Return the distance to where the set ends: positive if the value obeys. Bins that touch count as one.
+
+        A forbidden value is led out by an edge that has another bin behind it, if there is one.
+        """
+        edges, obeys = self._edges_beside(values), self.holds(values, sets)
+        low, high, points = edges[:, :1], edges[:, 1:], edges.flatten()
+        below, above = (low < points) & (points <= high), (low <= points) & (points < high)
+        members = Literals(sets.atoms, sets.signs.abs()).allowed(len(edges)).to(values.dtype)
+        ends = (members @ below.to(values.dtype) > 0) != (members @ above.to(values.dtype) > 0)
+        shared = ends & below.any(dim=0) & above.any(dim=0)
+        ends = torch.where((shared.any(dim=1) & ~obeys & (sets.signs[:, 0] < 0))[:, None], shared, ends)
+        distances = -_largest(-torch.where(values >= points, values - points, points - values), ends)
+        return torch.where(obeys, distances, -distances)
+
+    def holds(self, values: Tensor, sets: Literals) -> Tensor:
+        """Return where a value lies in one of the bins or, with -1, in none. A bin holds its lower edge."""
+        inside = self._inside(values).gather(1, sets.atoms).any(dim=1)
+        return (inside == (sets.signs[:, 0] > 0)) & values[:, 0].isfinite()
+
+    def _inside(self, values: Tensor) -> Tensor:
+        edges = self._edges_beside(values)
+        return (edges[:, 0] <= values) & (values < edges[:, 1])
 
     def score(self, values: Tensor, sets: Literals) -> Tensor:
         """Return the value."""
@@ -188,9 +212,10 @@ class Value:
         return (after - before).abs()[:, 0]
 
     def differs(self, after: Tensor, before: Tensor) -> Tensor:
-        """Return where the values lie in different bins, or in none."""
-        inside = self._depth(after) >= 0
-        return (inside != (self._depth(before) >= 0)).any(dim=1) | ~inside.any(dim=1)
+        """Return where the values lie in different bins, or differ and lie in none."""
+        inside = self._inside(after)
+        apart = ~inside.any(dim=1) & (self.shift(after, before) > SLACK * before[:, 0].abs())
+        return (inside != self._inside(before)).any(dim=1) | apart
 
     def against(self, values: Tensor, targets: Tensor, known: Tensor) -> Tensor:
         """Return the squared error against the values that are known."""

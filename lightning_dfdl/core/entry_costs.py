@@ -18,9 +18,8 @@ from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.targets import Targets, concept_weights, dense
 from lightning_dfdl.rules.terms import SLACK, Shares, Term
 
-DECISION_MARGIN = 1.0  # in logits
-BOUND_MARGIN = 0.1
-TREND_MARGIN = 0.04
+DECISION_MARGIN, BOUND_MARGIN, PAIR_MARGIN = 1.0, 0.2, 0.03  # in logits
+SPREADS_IN_A_LOGIT = 0.5  # a regression has no logits, so its margins go by how much its values vary
 PAIRED = (Form.TREND, Form.STEADY, Form.SAME)
 
 
@@ -43,7 +42,11 @@ def doubting(cross_entropy: Tensor) -> Tensor:
 
 
 class EntryCosts:
-    """The costs of some rules' terms on the model's own output or, with ``of_head``, on the concept head's."""
+    """The costs of some rules' terms on the model's own output or, with ``of_head``, on the concept head's.
+
+    Attributes:
+        spread: How much a regression's values vary, once that is known. Until then its hinges have no margin.
+    """
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class EntryCosts:
             self._doubted = hints & [not any(isinstance(term, Shares) for term in own) for own in terms]
         self._space, self._of_head = space, of_head
         self._kind = kind = "single" if of_head else space.kind
+        self.spread: Tensor | float = 0.0
         self.tables = tables_of(terms, kind, hinged)
         self.geometry: OneLabel | SeveralLabels | Value
         if kind == "regression":
@@ -66,6 +70,10 @@ class EntryCosts:
         else:
             threshold = space.threshold if space.binary or space.multilabel else 0.5
             self.geometry = OneLabel(threshold) if kind == "single" else SeveralLabels(threshold)
+
+    @property
+    def _unit(self) -> Tensor | float:
+        return SPREADS_IN_A_LOGIT * self.spread if self._kind == "regression" else 1.0
 
     def __call__(self, logits: Tensor, made: RuleBatch, before: Tensor | None = None) -> Iterator[Costed]:
         """Yield the weighted costs of the entries' pieces, from (rows, width) logits."""
@@ -118,32 +126,40 @@ class EntryCosts:
         return self.geometry.against(after[to_device(rows, after.device)], values, known)
 
     def _hinge(self, form: Form, after: Tensor, rows: Ints, table: PieceTable, pieces: Ints) -> tuple[Tensor, Tensor]:
-        """Each hinge aims a little past its rule. A regression has no unit of its own in which to say how far."""
+        """Each hinge aims a little past its rule."""
         regression = self._kind == "regression"
         if form is Form.DECISION:
-            margin = self.geometry.margin(*self._on_sets(after, rows, table, pieces))
-            return (DECISION_MARGIN * (not regression) - margin).relu(), ~(margin > 0)
-        limits = table.limits[pieces] if regression else logit(np.clip(table.limits[pieces], SLACK, 1 - SLACK))
-        sign, edge = self._beside(after, table.factors[pieces], limits)
-        margin = sign * (self.scores(after, rows, table, pieces) - edge)
-        return (BOUND_MARGIN * (not regression) - margin).relu(), ~(margin >= 0)
+            scores, sets = self._on_sets(after, rows, table, pieces)
+            margin = self.geometry.margin(scores, sets)
+            if isinstance(self.geometry, Value):
+                return (BOUND_MARGIN * self._unit - margin).relu(), ~self.geometry.holds(scores, sets)
+            return (DECISION_MARGIN - margin).relu(), ~(margin > 0)
+        signs, limits = table.factors[pieces], table.limits[pieces]
+        loosened = limits - signs * SLACK * (np.abs(limits) if regression else 1)
+        edges = [limits, loosened] if regression else logit(np.clip([limits, loosened], [[SLACK], [0]], 1 - SLACK))
+        sign, edge, loose = self._beside(after, signs, *edges)
+        scores = self.scores(after, rows, table, pieces)
+        return (BOUND_MARGIN * self._unit - sign * (scores - edge)).relu(), ~(sign * (scores - loose) >= 0)
 
     def _compare(
         self, form: Form, after: Tensor, before: Tensor, rows: Ints, table: PieceTable, pieces: Ints
     ) -> tuple[Tensor, Tensor]:
-        """Half the tolerance is free. A probability moves by at most a quarter of what its logit does."""
-        geometry, regression = self.geometry, self._kind == "regression"
+        """Half the tolerance is free, less a margin. A probability moves by at most a quarter of what its logit does.
+
+        So a tight invariance is trained to no move at all, which carries over to new rows.
+        """
+        geometry = self.geometry
         sign, within = self._beside(after, table.factors[pieces], table.limits[pieces])
-        free = within * (0.5 if regression else 2.0)
+        free = within * (0.5 if self._kind == "regression" else 2.0) - PAIR_MARGIN * self._unit
         if form is Form.TREND:
             end, start = (self.scores(side, rows, table, pieces) for side in (after, before))
-            costs = (sign * (start - end) - free + TREND_MARGIN * (not regression)).relu()
+            costs = (sign * (start - end) - free).relu()
             return costs, ~(sign * (geometry.natural(start) - geometry.natural(end)) <= within + SLACK)
         places = to_device(rows, after.device)
         after, before = after[places], before[places]
         same = form is Form.SAME
         broken = geometry.differs(after, before) if same else ~(geometry.shift(after, before) <= within + SLACK)
-        return geometry.apart(after, before, free), broken
+        return geometry.apart(after, before, free.relu()), broken
 
     @staticmethod
     def _beside(scores: Tensor, *arrays: Any) -> tuple[Tensor, ...]:

@@ -27,6 +27,7 @@ from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.outputs import OutputReader, Scores
 from lightning_dfdl.core.pooling import Pooling, check_pooling
 from lightning_dfdl.core.positions import Shape, added_up, on_real_rows, pooled
+from lightning_dfdl.core.scale import Scale
 from lightning_dfdl.core.step import RuleStep, Watcher
 from lightning_dfdl.core.tracing import Reading
 from lightning_dfdl.core.weights import AdaptingWeights
@@ -121,6 +122,9 @@ class RuleLoss(nn.Module):
         )
         self.concept_head, self.adapting = ConceptHead(space, head_lr), AdaptingWeights(rules)
         self.updates = 0
+        hinged = [rule.target is not None or any(part.on_scores for part in parts(rule)) for rule in rules]
+        self._scaled = np.array(hinged) & space.regression
+        self.scale = Scale() if self._scaled.any() else None
         self._reader = OutputReader(space, pooling)
         self._hints = np.array([rule.level == "hint" for rule in rules])
         self._shared = ~self.adapting.adapts & ~self._hints
@@ -231,12 +235,15 @@ class RuleLoss(nn.Module):
             self._watcher[1].finish()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"head": self.concept_head.state_dict(), "weights": self.adapting.state_dict(), "updates": self.updates}
+        state = {"head": self.concept_head.state_dict(), "weights": self.adapting.state_dict(), "updates": self.updates}
+        return state | {"scale": self.scale and self.scale.state_dict()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.concept_head.load_state_dict(state["head"])
         self.adapting.load_state_dict(state["weights"])
         self.updates = state["updates"]
+        if self.scale is not None:
+            self.scale.load_state_dict(state.get("scale"))
 
     def alpha_at(self, step: int) -> float:
         """Return alpha after so many optimizer steps."""
@@ -268,12 +275,13 @@ class RuleLoss(nn.Module):
             cost = self._head_cost(made, after.features) if flat else added_up(self._head_cost, made, after.features)
             terms["head_loss"] = cost * per_row
             total = total.add(terms["head_loss"], alpha=shared)
-        if self._all_shared and self.on != "head" and made.positions is None:  # one weight, so no cost per rule
+        one_weight = self._all_shared and self.on != "head" and self.scale is None
+        if one_weight and made.positions is None:  # no cost per rule is needed
             earlier = before and before.scores.logits()
             terms["output_loss"] = _added(self.output_costs, made, after.scores.logits(), earlier) * per_row
             total = total.add(terms["output_loss"], alpha=shared)
         elif self._on_output.any():
-            costs = self.forward(after.scores, made, before and before.scores)
+            costs = self._costs_beside(task, made, after.scores, before and before.scores)
             fixed = np.where(self._shared, shared * self._on_output, own * self._hints)
             fixed, adapts = to_device(np.stack([fixed, self.adapting.adapts]), costs.device, costs.dtype)
             terms["output_loss"] = costs.sum()
@@ -282,6 +290,14 @@ class RuleLoss(nn.Module):
 
     def _head_cost(self, made: RuleBatch, features: Tensor, _: None = None) -> Tensor:
         return _added(self._head_costs, made, self.concept_head(features))
+
+    def _costs_beside(self, task: Tensor, made: RuleBatch, after: Scores, before: Scores | None) -> Tensor:
+        """Return the rules' costs, with a regression's hinges in the units of the task's loss."""
+        if self.scale is None:
+            return self.forward(after, made, before)
+        self.output_costs.spread, gain = self.scale.measure(task, made.targets, after.values)
+        costs = self.forward(after, made, before)
+        return torch.where(to_device(self._scaled, costs.device), costs * gain, costs)
 
     def _concept_cost_at(self, positions: RuleBatch, features: Tensor, _: None) -> Tensor:
         return self._concept_cost(features, positions.targets, positions.weights)

@@ -52,7 +52,8 @@ def pieces_of(term: Term, kind: Kind, *, hinged: bool) -> Iterator[Piece]:
                 yield Piece(Form.DECISION if hinged else Form.LIKELIHOOD, off=atoms)
         case Range():
             floor = term.high == math.inf
-            yield Piece(Form.BOUND, term.atoms, factor=1 if floor else -1, limit=term.low if floor else term.high)
+            if kind == "regression" or term.low > 0 or term.high < 1:  # every probability is at least 0
+                yield Piece(Form.BOUND, term.atoms, factor=1 if floor else -1, limit=term.low if floor else term.high)
         case Trend():
             yield Piece(Form.TREND, term.atoms, factor=term.sign, limit=term.within)
         case Steady():

@@ -12,33 +12,52 @@ from lightning_dfdl.rules.ruleset import RuleSet
 
 START, LEAST, MOST = 1.0, 1e-3, 100.0
 RATE = 0.01  # of a weight's logarithm, in one optimizer step
-AIM = 0.5  # of the share that may break a rule, since new rows break it more often than those trained on
+MOST_EXCESS = 5.0
+# A rule that outweighs the task is learned no sooner for more weight, and the task is starved. So past that point a
+# weight grows slowly, which still serves labels that oppose the rule, and a loss that is summed over its rows.
+HEAVY, HEAVY_PACE = 3.0, 0.06
 MOST_ODDS = 4.0
-_STATE = ("weight", "broken", "seen")
+_LEAST_WINDOW = 200  # counterfactuals
+_STATE = ("weight", "broken", "pressure", "seen")
+
+
+def allowance(targets: Floats) -> Floats:
+    """Return the share of training counterfactuals that may break each rule.
+
+    It aims past the target, since new rows break a rule more often than those trained on.
+
+    >>> allowance(np.array([0.99, 0.9])).round(4).tolist()
+    [0.003, 0.08]
+    """
+    return np.maximum(np.maximum(0.3 * (1 - targets), 0.98 - targets), 1e-4)
 
 
 class AdaptingWeights:
     """One multiplier a rule. All of it lives on the model's device, so that a step never waits for that.
 
-    With v the recent share of a rule's counterfactuals that break it, and e the share that may, each optimizer step
-    multiplies the weight by ``exp(RATE * clip((v - e) / e, -1, 5))``. Recent means the last 1 / e or so.
+    With v the recent share of a rule's counterfactuals that break it, and e its ``allowance``, each optimizer step
+    multiplies the weight by ``exp(RATE * (v / e - 1))``. Recent means the last 1 / 2e or so. v is held to 6e as it is
+    counted, so that the weight stops rising soon after the rule holds, however badly it was broken before.
     """
 
     def __init__(self, rules: RuleSet) -> None:
         self.names = [rule.name for rule in rules]
         self.adapts = np.array([rule.target is not None for rule in rules])
         self.targets = np.array([rule.target or 0.0 for rule in rules])
-        self._allowed = torch.tensor(np.maximum(AIM * (1 - self.targets), 1e-4), dtype=torch.float32)
-        self._state = torch.zeros(len(_STATE), len(rules), dtype=torch.float32)
-        self._state[0] = START
+        allowed = allowance(self.targets)
+        fading = np.minimum(2 * allowed, 1 / _LEAST_WINDOW)
+        self._settings = torch.tensor(np.stack([allowed, -fading]), dtype=torch.float32).unbind()
+        self._weights = torch.full((len(rules),), START, dtype=torch.float32)
+        self._recent = torch.zeros(3, len(rules), dtype=torch.float32)  # broken, the same held to 6e, and seen
         self._pending: Tensor | None = None
         self._odds: tuple[int, Floats] | None = None
 
     def on(self, device: torch.device) -> Tensor:
         """Return the (rules,) multipliers, which stay on this device from now on."""
-        if self._state.device != device:
-            self._state, self._allowed = self._state.to(device), self._allowed.to(device)
-        return self._state[0]
+        if self._weights.device != device:
+            self._weights, self._recent = self._weights.to(device), self._recent.to(device)
+            self._settings = tuple(setting.to(device) for setting in self._settings)
+        return self._weights
 
     def observe(self, counts: Tensor) -> None:
         """Add one batch's (2, rules) counts: of the counterfactuals that break each rule, and of all."""
@@ -49,15 +68,21 @@ class AdaptingWeights:
         if self._pending is None:
             return
         counts, self._pending = self._pending if add_up is None else add_up(self._pending), None
-        weight = self.on(counts.device)
-        recent = self._state[1:] * torch.exp(-counts[1] * self._allowed) + counts
-        excess = (recent[0] / (recent[1] * self._allowed).clamp(min=1e-12) - 1).clamp(max=5) * (counts[1] > 0)
-        self._state = torch.cat([(weight * torch.exp(RATE * excess)).clamp(LEAST, MOST)[None], recent])
+        weights, (allowed, fading), (broken, seen) = self.on(counts.device), self._settings, counts.unbind()
+        self._recent = torch.stack([broken, broken, seen]).addcmul_(self._recent, (seen * fading).exp_())
+        _, pressure, window = self._recent.unbind()
+        room = (window * allowed).clamp_(min=1e-12)
+        excess = (pressure.clamp_(max=room * (1 + MOST_EXCESS)) / room).sub_(1).mul_(seen.sign())
+        excess = torch.where(weights > HEAVY, excess.clamp(max=excess * HEAVY_PACE), excess)
+        self._weights = excess.mul_(RATE).exp_().mul_(weights).clamp_(LEAST, MOST)
 
     def figures(self) -> tuple[Floats, Floats]:
         """Return each rule's weight, and its recent adherence in training or NaN. This waits for the device."""
-        weight, broken, seen = self._state.cpu().numpy().astype(np.float64)
-        return weight, np.where(seen > 0, 1 - broken / np.maximum(seen, 1e-12), np.nan)
+        weights, broken, _, seen = self._state()
+        return weights, np.where(seen > 0, 1 - broken / np.maximum(seen, 1e-12), np.nan)
+
+    def _state(self) -> Floats:
+        return torch.cat([self._weights[None], self._recent]).cpu().numpy().astype(np.float64)
 
     def odds(self, epoch: int) -> Floats:
         """Return how much more often than others each rule is drawn. They hold for a whole epoch, so runs repeat."""
@@ -69,14 +94,16 @@ class AdaptingWeights:
     def state_dict(self) -> dict[str, Any]:
         """Return the state of each rule that adapts, by name."""
         epoch, odds = self._odds or (-1, np.ones(len(self.names)))
-        columns = zip(self.names, self.adapts, self._state.T.tolist(), odds.tolist(), strict=True)
+        columns = zip(self.names, self.adapts, self._state().T.tolist(), odds.tolist(), strict=True)
         rules = {name: dict(zip(_STATE, own, strict=True), odds=odd) for name, adapts, own, odd in columns if adapts}
         return {"epoch": epoch, "rules": rules}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Restore the rules that are still there. The others start anew."""
-        new = {"weight": START, "broken": 0.0, "seen": 0.0, "odds": 1.0}
-        saved = [(state or {}).get("rules", {}).get(name, new) for name in self.names]
+        new = dict.fromkeys(_STATE, 0.0) | {"weight": START, "odds": 1.0}
+        known = state["rules"] if state else {}
+        saved = [known.get(name, new) if adapts else new for name, adapts in zip(self.names, self.adapts, strict=True)]
         values = torch.tensor([[own[key] for own in saved] for key in _STATE], dtype=torch.float32)
-        self._state, self._pending = values.to(self._state.device), None
-        self._odds = state and (state["epoch"], np.array([own["odds"] for own in saved]))  # type: ignore[assignment]
+        values = values.to(self._weights.device)
+        self._weights, self._recent, self._pending = values[0], values[1:], None
+        self._odds = (state["epoch"], np.array([own["odds"] for own in saved])) if state else None

@@ -9,7 +9,7 @@ from lightning_dfdl.data.drawing import Drawn, tries_for, without_lone_points
 from lightning_dfdl.data.sources import Source
 from lightning_dfdl.rules.columns import Columns, Draws
 from lightning_dfdl.rules.compiled import distinct_rows
-from lightning_dfdl.rules.counterfactuals import NO_RULE
+from lightning_dfdl.rules.counterfactuals import NO_RULE, UNEDITED_SHARE
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.rule import only_paired
 
@@ -63,6 +63,8 @@ class ColumnDrawer:
 
     def _draw(self, matches: Bools | None, draws: Draws, odds: Floats | None, count: int) -> Ints:
         reach = self._everywhere[None] if matches is None else (matches & self._drawable) | self._everywhere
+        if self._source.counterfactuals.riders and not self._source.measuring:
+            reach = reach & (draws.uniform() >= UNEDITED_SHARE)[:, None]
         if len(self._rules) == 1:
             return np.broadcast_to(np.where(reach[:, 0], 0, NO_RULE), count)
         edges = np.cumsum(reach if odds is None else reach * odds, axis=1)

@@ -18,6 +18,7 @@ from lightning_dfdl.rules.sweeps import Sweep
 from lightning_dfdl.rules.terms import Term, Wanted
 
 NO_RULE = -1
+UNEDITED_SHARE = 0.5  # of the training rows, where rules ride along. Otherwise those might never see a real row
 _NO_CHOICE = np.random.default_rng(0)  # SetField asks for one, and has a single value to choose from
 
 
@@ -135,7 +136,7 @@ class Counterfactuals:
         """Draw one applicable rule: in proportion to ``odds``, or uniformly and in a time that no rule adds to."""
         local = self._local(matched) if matched else []
         total = len(local) + len(self._everywhere)
-        if total == 0:
+        if total == 0 or (self.riders and not self._measuring and rng.random() < UNEDITED_SHARE):
             return NO_RULE
         if total > 1 and odds is not None:
             edges = odds[local + self._everywhere].cumsum()

@@ -20,7 +20,6 @@ from lightning_dfdl.data.sources import PLAIN_LOOP, all_dropped, named
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.data.units import check_outputs
 from lightning_dfdl.errors import DFDLWarning, SetupError, suggest
-from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.training import reports
 from lightning_dfdl.training.datamodule import Augmenter, Request, augmenter_of
@@ -30,7 +29,7 @@ from lightning_dfdl.training.patching.manual import ManualStep
 from lightning_dfdl.training.patching.measuring import MeasuringStep
 from lightning_dfdl.training.patching.steps import Access, WrappedStep
 
-STATE_VERSION = 2  # version 1 has no `weights`
+STATE_VERSION = 2  # version 1 has no `weights` and no `scale`
 _DRAWS_TO_JUDGE = 10
 _MEASURED = {"fit": "val", "validate": "val", "test": "test"}
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
@@ -102,7 +101,7 @@ class DomainFaithfulCallback(Callback):
         self._patches: ExitStack | None = None
         self._training: TrainingStep | None = None
         self._measuring: MeasuringStep | None = None
-        self._validated: Floats | None = None
+        self._validated: reports.Validated | None = None
         self._warned_of: set[int] = set()
 
     @property
@@ -225,7 +224,8 @@ class DomainFaithfulCallback(Callback):
         data, split = augmenter_of(trainer.datamodule), "test" if trainer.testing else "val"
         if self._measuring is not None and data is not None and split in data.sources:
             real, made = self._measuring.figures()
-            self._validated = None if trainer.sanity_checking else np.fmin(real, made)
+            found = reports.Validated(np.fmin(real, made), self._measuring.rows)
+            self._validated = None if trainer.sanity_checking else found
             for name, value in reports.adherence_figures(split, self.rules, real, made).items():
                 pl_module.log(name, value, sync_dist=True, add_dataloader_idx=False)
 
@@ -255,12 +255,16 @@ class DomainFaithfulCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"version": 1, "rules": self.rules.compiled.digests, "head": self._loss.concept_head.state_dict()}
-        adapting = self._loss.adapting
-        return state | ({"version": STATE_VERSION, "weights": adapting.state_dict()} if adapting.adapts.any() else {})
+        adapting, scale = self._loss.adapting, self._loss.scale
+        if adapting.adapts.any() or scale is not None:
+            state |= {"version": STATE_VERSION, "weights": adapting.state_dict(), "scale": scale and scale.state_dict()}
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict.get("version"), STATE_VERSION, "The checkpoint's DomainFaithfulCallback state")
         self._loss.adapting.load_state_dict(state_dict.get("weights"))
+        if self._loss.scale is not None:
+            self._loss.scale.load_state_dict(state_dict.get("scale"))
         kept, concepts = self._loss.concept_head.load_state_dict(state_dict["head"]), self.rules.compiled.space.concepts
         changes = _changes(state_dict["rules"], self.rules.compiled.digests)
         if state_dict["head"] is not None and (changes or kept < len(concepts)):

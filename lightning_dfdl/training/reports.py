@@ -1,8 +1,10 @@
 """What the callback tells the user: logged figures, hyperparameters, and which targets were met."""
 
 import logging
+import math
 import warnings
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +13,11 @@ from lightning_dfdl.core.weights import MOST
 from lightning_dfdl.data.sources import named
 from lightning_dfdl.errors import DFDLWarning
 from lightning_dfdl.rules.adherence import overall
-from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.rules.predictions import Floats, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
 
 MOST_RULES_LOGGED = 50
+_MOST_MISSES_SHOWN = 10
 _log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
 
 
@@ -50,35 +53,53 @@ def hyperparameters(loss: RuleLoss) -> dict[str, float | str]:
     return {"dfdl/alpha": alpha, "dfdl/beta": loss.beta, "dfdl/rules_hash": loss.rules.fingerprint}
 
 
-def report_targets(loss: RuleLoss, validated: Floats | None) -> None:
-    """Say which rules reached their target: in the last validation, or else on recent training counterfactuals."""
+class Validated(NamedTuple):
+    """The last validation: each rule's adherence, the lower of real rows and counterfactuals, and its rows."""
+
+    adherence: Floats
+    rows: Ints
+
+
+def report_targets(loss: RuleLoss, validated: Validated | None) -> None:
+    """Say which rules reached their target, in the last validation or else on recent training counterfactuals.
+
+    A validation with too few rows to show a miss, such as 50 for 99%, does not suffice alone.
+    """
     adapting = loss.adapting
-    weights, trained = adapting.figures()
-    held_out = np.zeros(len(weights), dtype=bool) if validated is None else ~np.isnan(validated)
-    found = trained if validated is None else np.where(held_out, validated, trained)
-    met, missed = adapting.adapts & (found >= adapting.targets), adapting.adapts & ~(found >= adapting.targets)
-    if met.any():
-        where = "in validation" if held_out[met].all() else "on recent training rows. Audit it on held-out rows"
-        _log.info("The target was reached by %s, %s.", named([adapting.names[n] for n in np.flatnonzero(met)]), where)
-    lines = []
-    for number in np.flatnonzero(missed)[:10]:
-        if np.isnan(found[number]):
-            advice = "It never had a counterfactual. Check its `when` and its generator."
-        elif trained[number] >= adapting.targets[number]:
-            advice = "It holds on the training rows, so try hardest=8, more rows, or a generator that varies them more."
-        elif weights[number] >= 0.99 * MOST:
-            advice = (
-                "Its weight is at the limit. Check that the model sees the field, and that labels do not oppose it."
-            )
-        else:
-            advice = "Its weight was still adapting, so train longer."
-        where = "validation" if held_out[number] else "training"
-        lines.append(
-            f"{adapting.names[number]!r}: {found[number]:.1%} in {where}, for {adapting.targets[number]:.1%}. {advice}"
+    (weights, trained), targets, names = adapting.figures(), adapting.targets, np.array(adapting.names, dtype=object)
+    held_out, rows = validated or (np.full(len(names), np.nan), np.zeros(len(names), dtype=np.int64))
+    enough = ~np.isnan(held_out) & (rows * np.maximum(1 - targets, 1e-3) > 1 - 1e-9)
+    met = adapting.adapts & ~(held_out < targets) & (enough | (trained >= targets))
+    if (met & enough).any():
+        _log.info("The target was reached in the last validation by %s.", named(list(names[met & enough])))
+    if (met & ~enough).any():
+        _log.info(
+            "The target was reached on recent training rows by %s. Too few validation rows were measured to confirm "
+            "that, so audit the model on held-out rows.",
+            named(list(names[met & ~enough])),
         )
+    missed, lines = np.flatnonzero(adapting.adapts & ~met), []
+    for n in missed[:_MOST_MISSES_SHOWN]:
+        found = [f"{_share(held_out[n])} of {rows[n]:,} validation rows"] if rows[n] and held_out[n] >= 0 else []
+        found += [f"{_share(trained[n])} in training"] if trained[n] >= 0 else []
+        figures = f"{' and '.join(found) or 'no data'}, for a target of {100 * targets[n]:.6g}%"
+        lines.append(f"{names[n]!r}: {figures}. {_advice(trained[n], targets[n], weights[n])}")
     if lines:
-        more = [f"And {missed.sum() - len(lines):,} more."] if missed.sum() > len(lines) else []
-        closing = "Only a Guard makes a must certain."
-        warnings.warn(
-            "\n".join(["Some rules did not reach their target.", *lines, *more, closing]), DFDLWarning, stacklevel=1
-        )
+        lines += [f"And {len(missed) - len(lines):,} more."] if len(missed) > len(lines) else []
+        lines += ["Only a Guard makes a must certain."] * any(loss.rules[n].level == "must" for n in missed)
+        warnings.warn("\n".join(["Some rules did not reach their target.", *lines]), DFDLWarning, stacklevel=1)
+
+
+def _share(value: float) -> str:
+    """Round down, so that a miss never reads as its target."""
+    return f"{math.floor(value * 1000 + 1e-9) / 10:g}%"
+
+
+def _advice(trained: float, target: float, weight: float) -> str:
+    if np.isnan(trained):
+        return "It was never trained. Check its `when` and its generator, and that no higher level overrules it."
+    if trained >= target:
+        return "It holds on the rows trained on, so try hardest=8, more rows, or a generator that varies them more."
+    if weight >= 0.99 * MOST:
+        return "Its weight is at the limit. Check that the model sees the field, and that no rule or label opposes it."
+    return "Its weight was still adapting, so train longer, or with a higher learning rate."

@@ -150,7 +150,14 @@ def test_a_relation_of_labels_is_not_trained_where_musts_break_it():
     must = Rule("must", Between(high=17, field=AGE), ["a", Never("b")], SetField(INCOME, 0), level="must")
     rules = RuleSet([must, Rule("implies", Always(), Implies("a", "b"))], ["a", "b"], multilabel=True)
     ((_, made),) = RuleLoader(data(PEOPLE[:4], torch.zeros(4, 2)), rules)
-    assert (made.rows[made.rules == 0].tolist(), made.rows[made.rules == 1].tolist()) == ([0, 1], [2, 3])
+    assert made.rows[made.rules == 1].tolist() == [2, 3]
+
+
+def test_a_relation_of_labels_sees_real_rows_beside_a_rule_that_edits_every_row(ruleset):
+    edits = Rule("edits", Always(), "a", SetField(INCOME, 0))
+    rules = ruleset(edits, Rule("implies", Always(), Implies("a", "b")), labels=["a", "b"], multilabel=True)
+    ((_, made),) = RuleLoader(data(PEOPLE.repeat(8, 1), torch.zeros(512, 2)), rules)
+    assert (made.rules == 1).sum() == 512 and (made.batch[0][:, INCOME] > 0).float().mean() == pytest.approx(0.5, abs=0.1)
 
 
 class ByAge(nn.Module):

@@ -16,7 +16,7 @@ from lightning_dfdl.core.position_counts import counted_by_position, counted_on_
 from lightning_dfdl.core.positions import Shape, on_real_rows
 from lightning_dfdl.core.tracing import Tracer
 from lightning_dfdl.errors import DFDLError, DFDLWarning
-from lightning_dfdl.rules.adherence import PARTS, Tally
+from lightning_dfdl.rules.adherence import PARTS, ROWS, Tally
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.training.patching.loaders import Outbox
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
@@ -26,6 +26,9 @@ class MeasuringStep(WrappedStep):
     """Counts the model's own predictions on real rows and on their counterfactuals.
 
     Where it is ``lenient``, a problem ends the measuring with a warning, and not the run.
+
+    Attributes:
+        rows: After ``figures``, on how many rows each rule was measured.
     """
 
     def __init__(
@@ -117,4 +120,5 @@ class MeasuringStep(WrappedStep):
             whole = torch.from_numpy(np.rint(counts * PARTS).astype(np.int64))
             counts = self.trainer.strategy.reduce(whole.to(self.module.device), reduce_op="sum").cpu().numpy() / PARTS
         real, made = counts[:-1].reshape(2, -1) * (counts[-1] == 0)
+        self.rows = np.maximum(real, made)[self._tally.starts[:-1] + ROWS].round().astype(np.int64)
         return self._tally.scores(real), self._tally.scores(made)

@@ -1,0 +1,51 @@
+"""The size of a regression's numbers, so that its rules train alike in dollars and in millions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_dfdl.core.containers import to_device
+from lightning_dfdl.rules.targets import Targets
+
+STRENGTH = 4.0  # a hinge then pulls about as hard beside the task as it does in a classifier
+_STEPS_REMEMBERED, _FIRST_STEPS = 50, 10
+
+
+class Scale:
+    """How much a regression's values vary, and how hard its loss pulls on them.
+
+    The spread is the recent mean distance of the targets from their mean, or that of the outputs if it is larger: the
+    outputs have none at first, and the targets may be standardised where the outputs that rules read are not.
+
+    A squared error pulls in proportion to its root. The factor depends on the user's units, and is read from the first
+    steps, in which the outputs still miss the targets by about the spread and the distance between their means.
+    """
+
+    def __init__(self) -> None:
+        self._steps, self._state = 0, torch.zeros(3, 2, dtype=torch.float32)
+
+    @torch.no_grad()
+    def measure(self, task: Tensor, targets: Targets | None, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Count one batch. Return the spread, and the gain that turns a distance into the task's units."""
+        self._steps += 1
+        old, root = self._state.to(outputs.device), task.float().abs().sqrt().reshape(())
+        share, early = 1 / min(self._steps, _STEPS_REMEMBERED), (self._steps <= _FIRST_STEPS) / self._steps
+        sides = to_device(np.zeros(0) if targets is None else targets, outputs.device, torch.float32), outputs.float()
+        means = old[0].lerp(torch.stack([values.nanmean() for values in sides]), share)
+        distances = torch.stack([(values - mean).abs().nanmean() for values, mean in zip(sides, means, strict=True)])
+        miss = distances.nan_to_num().amax() + (means[0] - means[1]).abs().nan_to_num()
+        new = torch.stack([means, old[1].lerp(distances, share), old[2].lerp(torch.stack([root, miss]), early)])
+        self._state = torch.where(new.isfinite(), new, old)
+        first_root, first_miss = self._state[2]
+        return self._state[1].amax(), torch.where(first_miss > 0, STRENGTH * root * first_root / first_miss, 0.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, in built-in types."""
+        return {"steps": self._steps, "state": self._state.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Restore the state, or start anew."""
+        state = state or Scale().state_dict()
+        self._steps, self._state = state["steps"], torch.tensor(state["state"], dtype=torch.float32)
