@@ -82,7 +82,9 @@ class Draws:
     def uniform(self) -> NDArray[np.float64]:
         """Return one number in [0, 1) a row."""
         self._drawn += 1
-        return np.asarray((_mixed(_mixed(self._keys) + np.uint64(self._drawn * _GOLDEN % 2**64)) >> _SHIFTS[3]) * 2.0**-53)
+        return np.asarray(
+            (_mixed(_mixed(self._keys) + np.uint64(self._drawn * _GOLDEN % 2**64)) >> _SHIFTS[3]) * 2.0**-53
+        )
 
     def normal(self) -> NDArray[np.float64]:
         """Return one standard normal number a row."""

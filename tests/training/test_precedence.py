@@ -37,7 +37,7 @@ def ruleset(request, monkeypatch):
     monkeypatch.setattr(ColumnDrawer, "__call__", lambda *args: (draw(*args), calls.append(1))[0])
 
     def build(*rules, labels=("deny", "approve"), **options):
-        plain = [replace(rule, when=lambda record, when=rule.when: when(record)) for rule in rules]
+        plain = [replace(rules[0], when=lambda record: rules[0].when(record)), *rules[1:]]
         return RuleSet(rules if whole else plain, labels, **options)
 
     build.whole_batches = calls if whole else None
@@ -157,7 +157,9 @@ def test_a_relation_of_labels_sees_real_rows_beside_a_rule_that_edits_every_row(
     edits = Rule("edits", Always(), "a", SetField(INCOME, 0))
     rules = ruleset(edits, Rule("implies", Always(), Implies("a", "b")), labels=["a", "b"], multilabel=True)
     ((_, made),) = RuleLoader(data(PEOPLE.repeat(8, 1), torch.zeros(512, 2)), rules)
-    assert (made.rules == 1).sum() == 512 and (made.batch[0][:, INCOME] > 0).float().mean() == pytest.approx(0.5, abs=0.1)
+    assert (made.rules == 1).sum() == 512 and (made.batch[0][:, INCOME] > 0).float().mean() == pytest.approx(
+        0.5, abs=0.1
+    )
 
 
 class ByAge(nn.Module):

@@ -50,7 +50,9 @@ from tests.training.world import (
     weights,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Some rules did not reach", "ignore:.*(dirpath has changed|Be aware|exists and is not)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Some rules did not reach", "ignore:.*(dirpath has changed|Be aware|exists and is not)"
+)
 
 LABELS = ["a", "b", "c"]
 TARGETS = RuleSet(
