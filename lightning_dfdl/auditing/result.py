@@ -119,9 +119,9 @@ class Audit:
     def verdicts(self, min_adherence: float | None = None) -> pd.DataFrame:
         """Return ``rule, level, target, verdict, reason`` for each rule.
 
-        A rule's bar is its target, or else 0.9. It "fails" if its adherence is under that on real rows or on
-        counterfactuals, has "too few rows" if only a lower bound is, and otherwise "holds". It is "not measured" if
-        any part of it was not. A hint is "only a hint".
+        A rule "fails" if, on real rows or on counterfactuals, its adherence is under its target, or it has none and
+        even its upper bound is under 0.9. It "holds" if its lower bounds reach that bar, and between the two it has
+        "too few rows". It is "not measured" if any part of it was not, and a hint is "only a hint".
 
         Args:
             min_adherence: Replaces the 0.9. Any rule with a lower bound under it then fails, hints too.

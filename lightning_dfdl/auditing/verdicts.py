@@ -38,10 +38,10 @@ def verdict_of(rule: Mapping[str, Any], minimum: float | None) -> tuple[str, str
         return FAILS, f"lower bound {low}"
     bar = target if not math.isnan(target) else DEFAULT_BAR if minimum is None else minimum
     asked = f"{bar:g}" if math.isnan(target) else f"its target of {bar:g}"
-    if low := _under(rule, "adherence", bar):
-        return FAILS, f"adherence {low}, under {asked}" + (f"; {unmeasured}" if unmeasured else "")
+    if _under(rule, "upper" if math.isnan(target) else "adherence", bar):
+        return FAILS, f"adherence {_under(rule, 'adherence', bar)}, under {asked}" + (unmeasured and f"; {unmeasured}")
     if unmeasured:
         return UNMEASURED, unmeasured
     if low := _under(rule, "lower", bar):
-        return UNPROVEN, f"it meets {asked}, with a lower bound of {low}"
+        return UNPROVEN, f"lower bound {low}, under {asked}"
     return HOLDS, ""

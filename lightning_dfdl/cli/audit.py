@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 _BATCH_SIZE = 64
 
 
-@options.warnings_as_notes()
 def audit(
     file: options.RuleFile,
     data: options.Data = None,
@@ -99,32 +98,27 @@ def audit(
     rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
     shared: dict[str, Any] = {"confidence": confidence, "examples": examples, "guard": guard}
     shared |= {"seed": seed, "hardest": hardest} if model else {}
-    if table is None:
-        given = load_factory(str(loader))
-        arguments = {"by": by, "sigma": sigma, "certify_kwargs": {"n": n}, **shared}
-        arguments |= given if isinstance(given, dict) else {"loader": given}
-        if "loader" not in arguments:
-            raise SetupError(f"{loader} returned a dict without 'loader'. Put the DataLoader under that key.")
-        result = auditing.audit(load_factory(str(model)), rules=rules, **arguments)
-    elif model is None:
-        found = table.outcomes(rules.compiled.space)
-        result = auditing.audit_predictions(
-            records=table.records, rules=rules, row_numbers=table.numbers, **found, **shared
-        )
-    else:
-        from torch.utils.data import DataLoader
+    subject, given = (None if factory is None else load_factory(factory) for factory in (model, loader))
+    with options.warnings_as_notes():
+        if table is None:
+            arguments = {"by": by, "sigma": sigma, "certify_kwargs": {"n": n}, **shared}
+            arguments |= given if isinstance(given, dict) else {"loader": given}
+            if "loader" not in arguments:
+                raise SetupError(f"{loader} returned a dict without 'loader'. Put the DataLoader under that key.")
+            result = auditing.audit(subject, rules=rules, **arguments)
+        elif model is None:
+            found = table.outcomes(rules.compiled.space)
+            result = auditing.audit_predictions(
+                records=table.records, rules=rules, row_numbers=table.numbers, **found, **shared
+            )
+        else:
+            from torch.utils.data import DataLoader
 
-        found = table.outcomes(rules.compiled.space)
-        rows: Any = list(zip(table.records, found["targets"] or [None] * len(table.records), strict=True))
-        batches = DataLoader(rows, _BATCH_SIZE, collate_fn=lambda pairs: [record for record, _ in pairs])
-        result = auditing.audit(
-            load_factory(model),
-            batches,
-            rules,
-            forward=lambda call, records: call(records),
-            by=found["groups"],
-            **shared,
-        )
+            found = table.outcomes(rules.compiled.space)
+            rows: Any = list(zip(table.records, found["targets"] or [None] * len(table.records), strict=True))
+            batches = DataLoader(rows, _BATCH_SIZE, collate_fn=lambda pairs: [record for record, _ in pairs])
+            shared |= {"forward": lambda call, records: call(records), "by": found["groups"]}
+            result = auditing.audit(subject, batches, rules, **shared)
     _print(result)
     if result.table["unmeasured"].str.contains("outputs=").any():
         options.note("On the command line, that is --outputs probabilities or --outputs logits.")

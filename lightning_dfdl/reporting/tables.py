@@ -28,7 +28,7 @@ def readable(frame: pd.DataFrame) -> pd.DataFrame:
         shown["on counterfactuals"] = bounded("counterfactual_")
     if "overruled" in frame and (frame["overruled"] + frame["counterfactual_overruled"]).any():
         counts = zip(frame["overruled"], frame["counterfactual_overruled"], strict=True)
-        shown["overruled"] = [f"{real:,} real, {made:,} made" if real or made else "" for real, made in counts]
+        shown["overruled"] = [f"{real:,} real, {made:,} edited" if real or made else "" for real, made in counts]
     if "guard_changed" in frame:
         shown["guard changed"] = [f"{rows:,.0f}" if rows == rows else "" for rows in frame["guard_changed"]]
     if "labels_per_row" in frame:

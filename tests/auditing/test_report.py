@@ -1,16 +1,17 @@
 """The report, in a real browser."""
 
+import base64
 import dataclasses
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dfdl import Rule, RuleSet, certify
+from lightning_dfdl import Rule, RuleSet, audit, certify
 from lightning_dfdl.auditing import audit_predictions
-from lightning_dfdl.rules import Contains
+from lightning_dfdl.rules import Always, Between, Contains, Increasing
 from tests.auditing.test_audit import Sign, X, Y
 
 NAME, SOURCE, SECRET = (
@@ -74,3 +75,26 @@ def test_audits_under_different_rules_are_flagged():
     result = audited([0, 1, 0])
     result.to_html("report.html", before=dataclasses.replace(result, rules_hash="other", table=result.table[1:]))
     assert "used different rules" in Path("report.html").read_text()
+
+
+def test_the_verdict_comes_first_and_directions_are_drawn_before_and_after(page):
+    rules = RuleSet(
+        [
+            Rule(NAME, Always(), Increasing("b", 0), target=0.99),
+            Rule("law", Between(high=0, field=0), "a", level="must"),
+            Rule("guess", Always(), "a", level="hint"),
+        ],
+        ["a", "b"],
+    )
+    loader = DataLoader(TensorDataset(X, Y), 4)
+    before, after = (audit(model, loader, rules, examples=1, guard=True) for model in (lambda x: -3 * x[:, 0], Sign()))
+    after.to_html("report.html", before=before)
+    page.goto(Path("report.html").resolve().as_uri())
+    assert page.inner_text("h1 + p") == "1 of 2 rules fails. 1 has too few rows to tell. Before, 2 failed."
+    assert page.locator("#failing th").all_inner_texts() == ["law\nmust, target 99.5%", f"{NAME}\nshould, target 99%"]
+    drawn = base64.b64decode(page.get_attribute("#directions img", "src").split(",")[1]).decode()
+    assert all(f"{model}: {line}" in drawn for model in ("before", "after") for line in ("mean", "worst row"))
+    assert "AUC" in page.inner_text("#overall") and "the decision of 16.7%" in page.inner_text("#guard")
+    assert page.locator("script").count() == 0
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), "it fits a phone"
