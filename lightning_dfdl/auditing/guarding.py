@@ -28,7 +28,8 @@ class GuardEffect:
                 "The guard has nothing to enforce: no must speaks of a single row. "
                 "Give such a rule the level 'must', or audit without the guard."
             )
-        self._guard, self._space = Guard(rules, leave_out=paired, on_failure="abstain"), rules.compiled.space
+        self._guard: Any = Guard(rules, leave_out=paired, on_failure="abstain")
+        self._space = rules.compiled.space
         self._task, self._rows = TaskFigures(self._space, rows), 0
         self._counts, self._by_rule = np.zeros(3), np.zeros(len(rules))
 

@@ -79,7 +79,7 @@ class Hunt:
 
     def run(self, present: Bools, limit: int) -> pd.DataFrame | None:
         """Try up to ``limit`` of the rows that are present under each rule. Return the curves of the sweeps."""
-        source, maker, chosen, lost = self._source, self._maker, {}, []
+        source, maker, chosen, lost = self._source, self._maker, {}, list[str]()
         assert source.index is not None
         for number, terms in enumerate(self._compiled.terms if limit else ()):
             if maker.resamples[number] and not any(term.paired for term in terms):

@@ -177,7 +177,7 @@ def _one_split(records: Any, *, of_module: bool) -> Any:
 def _rows_of(loader: Any, given: Any, by: Any) -> tuple[Any, Records | None, Callable[[int, Any], Any] | None]:
     """Return each of the loader's rows once, however it shuffles, repeats or drops them, with its record and group."""
     check_loader(loader)
-    dataset = list(loader.dataset) if isinstance(loader.dataset, IterableDataset) else loader.dataset
+    dataset: Any = list(loader.dataset) if isinstance(loader.dataset, IterableDataset) else loader.dataset
     if len(dataset) == 0:
         raise DataError("The loader has no rows. Give it at least one.")
     records = None if given is None else aligned("records", Records.of(given), len(dataset))

@@ -42,13 +42,15 @@ def _numbers(values: Any) -> Any:
 
 def _reader(predictions: Any, parts: list[slice], space: OutputSpace) -> Callable[[slice], Predictions]:
     """Tell from all rows whether they are labels, probabilities or logits, and return a reader of some."""
-    values = None if space.regression else _numbers(predictions)
+    values: Any = None if space.regression else _numbers(predictions)
+    if values is None or values.dtype.kind != "f" or not space.fits(values.shape[1]):
+        return lambda part: of_labels(predictions[part], space)
     fractions = outside = False
-    for part in parts if values is not None and values.dtype.kind == "f" and space.fits(values.shape[1]) else ():
+    for part in parts:
         finite = values[part][np.isfinite(values[part])]
         fractions |= bool((finite % 1).any())
         outside |= bool(((finite < -1e-6) | (finite > 1 + 1e-6)).any())
-    by_argmax = outside and space.single and values.shape[1] > 1
+    by_argmax = space.single and values.shape[1] > 1
     if not (fractions or by_argmax):  # whole numbers are labels
         return lambda part: of_labels(predictions[part], space)
     if outside and not space.declared and not (by_argmax and space.threshold == 0.5):

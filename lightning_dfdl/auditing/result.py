@@ -161,7 +161,9 @@ class Audit:
             if stored["format"] != FORMAT:
                 raise ValueError(stored["format"])
             check_version(stored["version"], VERSION, str(path))
-            frames = {name: None if stored.get(name) is None else _frame(stored[name]) for name in _FRAMES}
+            frames: dict[str, Any] = {
+                name: None if stored.get(name) is None else _frame(stored[name]) for name in _FRAMES
+            }
             figures: dict[str, Any] = {
                 name: {key: math.nan if value is None else float(value) for key, value in stored.get(name, {}).items()}
                 for name in _FIGURES

@@ -42,8 +42,9 @@ class TaskFigures:
         self._junk |= not said.valid.all()
         if self._scored and known.any():
             kept = self._rng.random(len(truth)) < self._share
-            scores, truth, stated = (values[kept, self._columns] for values in (said.scores, truth, stated))
-            self._kept.append((scores, truth, stated))
+            self._kept.append(
+                (said.scores[kept, self._columns], truth[kept, self._columns], stated[kept, self._columns])
+            )
         self._labelled = self._labelled or bool(known.any())
 
     def metric(self) -> dict[str, float]:

@@ -69,7 +69,8 @@ def intervals(frame: pd.DataFrame, item: str, by: str, xlabel: str) -> Figure:
 def direction(lines: pd.DataFrame, models: list[str]) -> Figure:
     """Draw one direction rule's ``score`` against its field's ``value``, for each ``model`` and ``line``."""
     first = lines.iloc[0]
-    figure, axes = new_axes(first["field"][:40], first["score_of"][:30], height=3.3, width=4.4)
+    field = f"field {first['field']}" if first["field"].isdecimal() else first["field"]
+    figure, axes = new_axes(field[:40], first["score_of"][:30], height=3.3, width=4.4)
     for (model, line), rows in lines.groupby(["model", "line"], sort=False):
         style = {"linewidth": 2.2} if line == "mean" else {"linewidth": 1.1, "linestyle": "--"}
         label = f"{model}: {line}" if len(models) > 1 else line
