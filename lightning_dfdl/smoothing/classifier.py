@@ -20,7 +20,7 @@ from lightning_dfdl.smoothing.modules import check_model, device_of, evaluating,
 from lightning_dfdl.smoothing.noise import Phase
 from lightning_dfdl.smoothing.precision import Precision, checked_name, last_certified
 from lightning_dfdl.smoothing.procedure import Count, certify_example
-from lightning_dfdl.smoothing.scores import Output, ScoreReader
+from lightning_dfdl.smoothing.scores import LOGITS, Output, ScoreReader
 from lightning_dfdl.smoothing.settings import Settings, checked_noise
 from lightning_dfdl.smoothing.voting import Voter
 
@@ -138,9 +138,12 @@ class SmoothedClassifier(nn.Module):
         batch_size: int | None = None,
         seed: int | None = None,
     ) -> Any:
-        """Return ``g(x)`` as an int for one example without a batch dimension. The arguments are :meth:`forward`'s."""
+        """Return ``g(x)`` as an int for one example without a batch dimension. The arguments are :meth:`forward`'s.
+
+        A model that returns a dict, or a Hugging Face output, gets a dict of classes under the same keys.
+        """
         found = {name: one for name, (one,) in self._predictions([x], n, failure_prob, batch_size, seed).items()}
-        return found.get(None, found)
+        return {LOGITS: found[None]} if None in found and self._reader.under_logits else found.get(None, found)
 
     def certify(
         self,
