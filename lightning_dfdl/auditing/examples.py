@@ -101,7 +101,7 @@ class WorstCases:
         atoms = getattr(term, "atoms", ()) or getattr(term, "given", ())[-1:]
         if not atoms and not space.regression:  # the label that moves most
             atoms = (1 if space.binary else int(np.abs(after.scores - before.scores).argmax()),)
-        words: dict[str, Any] = {"record": _text(record)[:_LENGTH]}
+        words: dict[str, Any] = {"record": str(record)[:_LENGTH]}
         for prefix, side in zip(("", "edited_"), sides, strict=False):
             labels = ", ".join(space.atoms[atom] for atom in np.flatnonzero(side.on[0]))
             words[f"{prefix}predicted"] = labels if side.valid[0] else "(junk)"
