@@ -1,0 +1,166 @@
+"""Predict credit default under a sheet of rules: audit, train, audit again, and export a guarded model.
+
+The rules in credit_rules.csv are examples, and no lending advice.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import lightning as L
+import numpy as np
+import pandas as pd
+import torch
+import typer
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_dfdl import DomainFaithfulCallback, Guard, RuleAugmentDataModule, RuleSet, audit
+from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl.errors import DataError, require
+from lightning_dfdl.reporting import plots
+from lightning_dfdl.tables import read_frame
+from lightning_dfdl.tasks import recipe
+
+SHEET, LABELS = Path(__file__).with_name("credit_rules.csv"), ["repays", "default"]
+UCI_LABEL = ("default", "default.payment.next.month", "default payment next month")
+LEAST_ROWS = 100
+
+
+class Lender(L.LightningModule):
+    """An ordinary module with one logit. It knows nothing of rules."""
+
+    def __init__(self, width: int, lr: float = 0.01, weight_decay: float = 0.3) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.lr, self.weight_decay = lr, weight_decay
+
+    def forward(self, inputs: Tensor) -> Any:
+        return self.net(inputs)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return F.binary_cross_entropy_with_logits(self(batch[0])[:, 0], batch[1])
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("val_loss", self.training_step(batch, batch_idx), sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.weight_decay)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, int(self.trainer.estimated_stepping_batches))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def read_customers(path: Path, label: str | None = None) -> tuple[pd.DataFrame, Any]:
+    """Return a table's columns of numbers, but for an ID, and who defaulted."""
+    table = read_frame(path, [label or UCI_LABEL])
+    defaulted = table.pop(label or UCI_LABEL[0])
+    if set(defaulted) != {0, 1} or len(table) < LEAST_ROWS:
+        raise DataError(f"{path} needs {LEAST_ROWS} rows or more, and in {defaulted.name!r} only 0 (repaid) and 1.")
+    table = table.drop(columns=[name for name in table if name.casefold() == "id"])
+    if unfit := [name for name in table if table[name].dtype.kind not in "biuf" or not np.isfinite(table[name]).all()]:
+        raise DataError(
+            f"In {path}, {', '.join(map(repr, unfit))} must hold a number in every row. Code or fill those cells, or "
+            "copy this recipe and give it a ColumnTransformer in place of its StandardScaler."
+        )
+    return table, defaulted.to_numpy(dtype=bool)
+
+
+def made_up(rows: int, seed: int) -> tuple[pd.DataFrame, Any]:
+    """Return random customers with the UCI table's main columns. Nobody is a minor, and the labels favour one sex."""
+    rng = np.random.default_rng(seed)
+    strain = rng.normal(size=rows)
+    table = pd.DataFrame({"SEX": rng.integers(1, 3, rows), "AGE": rng.integers(21, 70, rows)})
+    for name in ("PAY_0", "PAY_2", "PAY_3", "PAY_4", "PAY_5", "PAY_6"):
+        table[name] = (strain + rng.normal(size=rows)).round().clip(-2, 8).astype(int)
+    for name, usual in (("LIMIT_BAL", 150_000), ("PAY_AMT1", 2_000), ("PAY_AMT2", 2_000)):
+        table[name] = (usual * np.exp(0.7 * rng.normal(size=rows) - 0.3 * strain)).astype(int)
+    risk = 0.7 * strain + 0.4 * table["PAY_0"] - 0.4 * table["SEX"] - 0.9
+    return table, (risk + rng.logistic(size=rows) > 0).to_numpy()
+
+
+def loader_of(inputs: Any, defaulted: Any, batch_size: int, *, shuffle: bool = False) -> DataLoader[Any]:
+    dataset = TensorDataset(torch.tensor(inputs, dtype=torch.float32), torch.tensor(defaulted, dtype=torch.float32))
+    return DataLoader(dataset, batch_size, shuffle=shuffle)
+
+
+def main(
+    data: Annotated[Path | None, typer.Option(help="UCI's credit default table, or your own. Else made up.")] = None,
+    label: Annotated[str | None, typer.Option(help="In your own table, the column with 1 for a default.")] = None,
+    sheet: Annotated[Path, typer.Option("--rules", help="The rule sheet. Its labels are repays and default.")] = SHEET,
+    epochs: Annotated[int | None, typer.Option(help="By default 15, or 30 for under 5,000 rows.", min=1)] = None,
+    onnx: Annotated[bool, typer.Option(help="Export the guarded model. It needs the onnx extra.")] = True,
+    out: recipe.Out = Path("runs/credit"),
+    seed: recipe.Seed = 0,
+    accelerator: recipe.Accelerator = "auto",
+    devices: recipe.Devices = 1,
+    quick: recipe.Quick = False,
+) -> None:
+    """Train one network without the rules and one with them, and compare the two."""
+    options = recipe.trainer_options(accelerator, devices)
+    recipe.prepare(out)
+    if onnx:
+        require("onnxscript", "onnx")
+    if sheet == SHEET:
+        recipe.say("The rules are examples, and no lending advice.")
+
+    # 1. The data, as in any project: raw rows, a fitted transformer, and loaders of its output.
+    customers, defaulted = made_up(6000, seed) if data is None else read_customers(data, label)
+    order = np.random.default_rng(seed).permutation(len(customers))[: 800 if quick else None]
+    parts = np.split(order, [len(order) * 70 // 100, len(order) * 85 // 100])
+    places = dict(zip(("train", "val", "test"), parts, strict=True))
+    rows = {split: customers.iloc[own] for split, own in places.items()}
+    scaler = StandardScaler().fit(rows["train"])
+    batch_size, usual_epochs = (64, 30) if len(rows["train"]) < 5000 else (512, 15)
+    epochs = epochs or (3 if quick else usual_epochs)
+    train, val, test = (
+        loader_of(scaler.transform(rows[split]), defaulted[own], batch_size, shuffle=split == "train")
+        for split, own in places.items()
+    )
+    options |= {"max_epochs": epochs, "check_val_every_n_epoch": epochs, "num_sanity_val_steps": 0}
+
+    # 2. What we know. Rules read the raw rows, and the transformer turns their counterfactuals into inputs.
+    rules = RuleSet.from_file(sheet, labels=LABELS, outputs="logits")
+    guard = Guard(rules) if onnx else None  # it refuses a must that it cannot enforce, so ask before training
+    ruled = RuleAugmentDataModule(train, rules, val=val, records=rows, encode_batch=scaler, seed=seed)
+
+    # 3. Where an ordinary model breaks the rules.
+    L.seed_everything(seed, verbose=False)
+    plain = Lender(customers.shape[1])
+    cluster_trainer(**options).fit(plain, train, val)
+    before = audit(plain, test, rules, records=rows["test"], encode_batch=scaler, examples=3)
+
+    # 4. The same module, trained until they hold.
+    L.seed_everything(seed, verbose=False)
+    model, callback = Lender(customers.shape[1]), DomainFaithfulCallback(rules)
+    trainer = cluster_trainer(callbacks=[callback], **options)
+    trainer.fit(model, datamodule=ruled)
+    if not trainer.is_global_zero:
+        return
+    after = audit(model, test, rules, records=rows["test"], encode_batch=scaler, examples=3)
+    after.to_html(out / "report.html", before=before, title="Credit default, without and with the rules")
+
+    # 5. Training makes a must likely, and the guard makes it certain. The file takes raw rows.
+    if guard is not None:
+        example = torch.tensor(rows["test"].to_numpy(dtype=np.float32))
+        guard.wrap(model.cpu(), scaler=scaler).eval().to_onnx(out / "credit.onnx", example)
+
+    table = after.verdicts()[["rule", "level", "target"]].assign(
+        before=before.table["counterfactual_adherence"],
+        after=after.table["counterfactual_adherence"],
+        weight=[callback.weights.get(rule.name, np.nan) for rule in rules],
+        verdict=after.verdicts()["verdict"],
+    )
+    shares = table.melt("rule", ["before", "after"], "model").eval("low = value\nhigh = value")
+    plots.save(plots.intervals(shares, "rule", "model", "adherence on counterfactuals"), out / "adherence.png")
+    auc = {"before": before.figures.get("AUC", np.nan), "after": after.figures.get("AUC", np.nan)}
+    title = (
+        f"Adherence on counterfactuals of {after.rows:,} test rows of {data or 'a made-up sample'}. "
+        f"AUC {auc['before']:.3f} before, and {auc['after']:.3f} after"
+    )
+    settings = {"data": str(data or "made up"), "rules": str(sheet), "seed": seed, "epochs": epochs, "quick": quick}
+    recipe.finish(out, title, table, settings | {"AUC": auc, "columns": list(customers)})
+
+
+if __name__ == "__main__":
+    recipe.run(main)
