@@ -13,8 +13,10 @@ from torch import nn
 from lightning_dfdl.auditing.predictions import of_labels
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.outputs import OutputReader, scores_in
+from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules.positions import as_array
 from lightning_dfdl.rules.predictions import Predictions
 from lightning_dfdl.smoothing.modules import device_of
 from lightning_dfdl.training.patching.forwarding import TRANSFER_HOOKS, own_hook
@@ -80,7 +82,8 @@ class Caller:
             batch = transfer(batch, self.device, 0) if transfer else move_data_to_device(batch, self.device)
             return after(batch, 0) if after else batch
 
-    def __call__(self, batch: Any, rows: int) -> Predictions:
+    def __call__(self, batch: Any, rows: Shape) -> Predictions:
+        """Return a prediction for each row or, where ``rows`` is a shape, for each position of each row."""
         batch = self._transferred(batch)
 
         def run() -> Any:
@@ -93,6 +96,10 @@ class Caller:
             return self.reader.call(run, rows, batch).predictions()
         except _NoScores as found:
             (labels,) = found.args
+        if isinstance(rows, tuple):
+            if (labels := as_array(labels)).shape != rows:
+                raise SetupError(f"The model returns labels of shape {labels.shape} for positions {rows}. {_REMEDY}")
+            labels, rows = labels.ravel(), labels.size
         if len(labels) != rows:
             raise SetupError(f"The model returns {len(labels)} predictions for {rows} rows. {_REMEDY}")
         self.predicts_labels = True

@@ -18,6 +18,7 @@ from lightning_dfdl.core.pooling import Pooling
 from lightning_dfdl.data.samples import SampleFormat, Selector
 from lightning_dfdl.data.sources import Source, named
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.terms import Forbidden, Wanted, obeyed
 from lightning_dfdl.smoothing import ABSTAIN, Deletion, certify
@@ -30,6 +31,7 @@ _PROBED_ROWS, _PROBED_SIGMAS = 16, (0.0, 1.0, 1.0, 10.0)
 
 def check_certifiable(rules: RuleSet) -> None:
     """Refuse rules of which one predicted class cannot say whether they hold."""
+    check_whole_rows(rules, "a certificate", "Audit this model without sigma.")
     if not rules.compiled.space.single:
         raise SetupError("Certified adherence needs a single-label classifier. Audit this model without sigma.")
     others = {

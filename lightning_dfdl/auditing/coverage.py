@@ -11,6 +11,7 @@ from lightning_dfdl.errors import DataError
 from lightning_dfdl.rules.adherence import Tally
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.index import RowIndex
+from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.space import Ints
 from lightning_dfdl.rules.targets import Targets, as_predictions, read_targets
@@ -100,6 +101,7 @@ def coverage(
         rule  support  coverage  overlaps  conflicts  label_agreement
     0  prize        1       0.5       0.0        0.0              1.0
     """
+    check_whole_rows(rules, "coverage", "Use audit(model, loader, rules), whose table has the labels' agreement.")
     records = as_rows(records)
     index, tally, clashes = index_of(rules, records, row_numbers, precedence=False), Tally(rules), Clashes(rules)
     overlaps, conflicts = np.zeros((2, len(rules)))

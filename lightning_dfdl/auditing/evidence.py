@@ -54,8 +54,8 @@ class WorstTries(NamedTuple):
 class _Counts:
     """The counts of one group of rows, or of all."""
 
-    def __init__(self, tally: Tally, atoms: int) -> None:
-        self.real, self.made, self.labels = tally.zeros(), tally.zeros(), tally.zeros()
+    def __init__(self, tally: Tally, atoms: int, kind: Any) -> None:
+        self.real, self.made, self.labels = np.stack([tally.zeros()] * 3).astype(kind)
         self.support, self.distinct, self.dropped = np.zeros((3, len(tally.terms)), dtype=np.int64)
         self.predicted = sparse.csr_array((len(tally.terms), atoms))
 
@@ -68,10 +68,12 @@ class Evidence:
         overruled: For each rule, the rows on whose counterfactuals a higher level stood against it.
     """
 
+    count_type: Any = np.int64
+
     def __init__(self, rules: RuleSet, rows: int, examples: int, record: Callable[[int], Any], guard: bool) -> None:
         self._rules, self._space, self._tally, self._record = rules, rules.compiled.space, Tally(rules), record
         self._groups: defaultdict[str | None, _Counts] = defaultdict(
-            lambda: _Counts(self._tally, len(self._space.atoms))
+            lambda: _Counts(self._tally, len(self._space.atoms), self.count_type)
         )
         self._group_of: dict[int, str] = {}
         self._rows, self._scored = 0, True
@@ -191,7 +193,7 @@ class Evidence:
             "support": counts.support,
             "label_agreement": tally.scores(counts.labels),
             **measures("", real, real[tally.starts[:-1] + ROWS]),
-            "counterfactuals": made[tally.starts[:-1] + ROWS],
+            "counterfactuals": made[tally.starts[:-1] + ROWS].astype(np.int64),
             **measures("counterfactual_", made, distinct),
             "dropped": counts.dropped,
             "observed": [self._observed(counts, number) for number in each],

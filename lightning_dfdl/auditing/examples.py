@@ -16,7 +16,7 @@ from lightning_dfdl.rules.terms import Forbidden, Range, Steady, Term, Trend, Wa
 
 _LENGTH = 500
 _ALWAYS = ["rule", "row", "record", "predicted"]
-_WITH_DATA = ["score_of", "score", "edit", "edited_predicted", "edited_score"]
+_WITH_DATA = ["positions", "score_of", "score", "edit", "edited_predicted", "edited_score"]
 
 
 def _excess(space: OutputSpace, term: Term, after: Predictions, before: Predictions) -> Any:
@@ -84,6 +84,7 @@ class WorstCases:
         after: Predictions,
         before: Predictions | None,
         records: Callable[[int], tuple[Any, Any]],
+        more: Mapping[str, str] | None = None,
     ) -> None:
         """Consider real rows, or with ``before`` pairs. ``records`` gives a place's record and its edited form."""
         kept, found = self._kept[number, before is None], severity(self._space, terms, after, before)
@@ -91,7 +92,7 @@ class WorstCases:
         for place in np.argsort(-found, kind="stable")[: self.count].tolist():
             if found[place] > least:
                 sides = [side.take([place]) for side in (before, after) if side is not None]
-                words = self._described(terms, sides, *records(place))
+                words = self._described(terms, sides, *records(place)) | dict(more or {})
                 kept.append((found[place], {"rule": self._rules[number].name, "row": int(rows[place]), **words}))
         kept[:] = sorted(kept, key=lambda case: -case[0])[: self.count]
 

@@ -39,7 +39,7 @@ def worst_pair(rising: Floats, stretches: Ints) -> tuple[int, int]:
     return divmod(int(falls.argmax()), len(rising))
 
 
-class _Tries(NamedTuple):
+class Tries(NamedTuple):
     """One row's counterfactuals under one rule. Those of a sweep have their field's values, and their stretches."""
 
     row: int
@@ -65,7 +65,7 @@ class Hunt:
     def __init__(
         self,
         source: Source,
-        predict: Callable[[list[Any]], Predictions],
+        predict: Callable[[list[Any]], Any],
         size: int,
         evidence: Evidence,
         hardest: int,
@@ -92,13 +92,16 @@ class Hunt:
         with progress_bar(enabled=total >= ROWS_WORTH_A_BAR) as bar:
             task = bar.add_task("Predicting counterfactuals", total=total)
             for number, own in chosen.items():
-                self._evidence.add_counterfactuals(number, self._worst(number, own, lost))
+                self._measure(number, own, lost)
                 bar.advance(task, len(own))
         if lost:
             warnings.warn(all_dropped(lost, "it is not measured"), DFDLWarning, stacklevel=3)
         return pd.concat(self._curves, ignore_index=True) if self._curves else None
 
-    def _tries(self, number: int, row: int) -> _Tries:
+    def _measure(self, number: int, rows: list[int], lost: list[str]) -> None:
+        self._evidence.add_counterfactuals(number, self._worst(number, rows, lost))
+
+    def _tries(self, number: int, row: int) -> Tries:
         sample, rng, where = self._source.dataset[row], self._random.at(0, row, number), f"audited row {row}"
         record, values, stretches = self._source.record(row, sample), None, None
         if number in self._grids:
@@ -111,12 +114,13 @@ class Hunt:
             made = [Counterfactual(point) for point, stretch in zip(points, stretches, strict=True) if stretch >= 0]
             values, stretches = values[stretches >= 0], stretches[stretches >= 0]
         else:
-            tries = [new for _ in range(self._hardest) if (new := self._maker.make(number, record, rng, where))]
+            target = self._source.samples.target(sample) if self._maker.reads_target[number] else None
+            tries = [new for _ in range(self._hardest) if (new := self._maker.make(number, record, rng, where, target))]
             made, overruled = [new for new in tries if not new.overruled], any(new.overruled for new in tries)
         self._evidence.overruled[number] += overruled
         if not (made or overruled):
             self._evidence.drop(number, row)
-        return _Tries(row, sample, record, made, values, stretches)
+        return Tries(row, sample, record, made, values, stretches)
 
     def _worst(self, number: int, rows: list[int], lost: list[str]) -> Iterator[WorstTries]:
         usable = (tries for row in rows if (tries := self._tries(number, row)).made)
@@ -138,7 +142,7 @@ class Hunt:
             self._curves.append(self._curve(number, swept))
 
     def _of_edits(
-        self, number: int, group: list[_Tries], said: Predictions, places: list[Ints], records: list[Any]
+        self, number: int, group: list[Tries], said: Predictions, places: list[Ints], records: list[Any]
     ) -> WorstTries:
         terms = measurable(self._compiled.terms[number], scored=said.scored, paired=True)
         paired = any(term.paired for term in terms)
@@ -158,7 +162,7 @@ class Hunt:
     def _of_sweeps(
         self,
         number: int,
-        group: list[_Tries],
+        group: list[Tries],
         said: Predictions,
         places: list[Ints],
         records: list[Any],

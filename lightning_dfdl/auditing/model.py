@@ -17,11 +17,12 @@ from lightning_dfdl.auditing.certified import certify_adherence, check_certifiab
 from lightning_dfdl.auditing.coverage import aligned
 from lightning_dfdl.auditing.evidence import Evidence, rows_at_once
 from lightning_dfdl.auditing.hunting import ROWS_WORTH_A_BAR, Hunt, batches
+from lightning_dfdl.auditing.positions import PositionEvidence, PositionHunt, PositionRun
 from lightning_dfdl.auditing.result import Audit
 from lightning_dfdl.core.containers import shallow
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.core.outputs import OutputReader
-from lightning_dfdl.core.pooling import Pooling
+from lightning_dfdl.core.pooling import Pooling, check_pooling
 from lightning_dfdl.data.loading import check_loader
 from lightning_dfdl.data.records import Records
 from lightning_dfdl.data.samples import SampleFormat, Selector, check_order
@@ -29,7 +30,6 @@ from lightning_dfdl.data.sources import Source
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Predictions
 from lightning_dfdl.rules.records import read_field
 from lightning_dfdl.rules.rule import swept
@@ -70,7 +70,8 @@ def audit(
 
     Args:
         model: An ``nn.Module``, which runs on its own device, or a function. From a batch's inputs it returns
-            (rows, labels) scores, one column for two labels or a regression, or (rows,) labels.
+            (rows, labels) scores, one column for two labels or a regression, or (rows,) labels. A tagger or a
+            segmenter returns them for each position, and a row then counts by the share of its positions that obey.
         loader: A DataLoader, or a LightningDataModule that is set up, whose validation loader and hooks are used.
             A ``RuleAugmentDataModule`` also supplies its ``inputs``, ``target``, ``records`` and encoder.
         rules: The rules.
@@ -102,7 +103,7 @@ def audit(
     0.75
     """
     check_rules(rules)
-    check_whole_rows(rules, "the audit", "Leave the rule out.")
+    check_pooling(rules, pooling)
     check_confidence(confidence)
     if counterfactuals < 0 or examples < 0 or seed < 0:
         raise SetupError("counterfactuals, examples and seed must be 0 or more. Correct the negative one.")
@@ -130,9 +131,20 @@ def audit(
         source = Source(rules, dataset, "audited", samples, records)
         assert source.index is not None
         run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, source.record, guard)
-        present = run.on_real_rows(evidence, by)
-        size = run.size if encode_batch is None else max(run.size, rows_at_once(reader.space))
-        curves = Hunt(source, run.predict, size, evidence, hardest, seed).run(present, counterfactuals)
+        if source.by_position and pooling is None:
+            if sigma is not None or guard:
+                raise SetupError(
+                    f"{'guard' if guard else 'sigma'}= needs one answer a row, and not one a position. Leave it out."
+                )
+            evidence = PositionEvidence(rules, len(dataset), examples, source.record, guard)
+            each = PositionRun(source, loader.collate_fn, run.size, caller)
+            present = each.on_real_rows(evidence, run.samples(), by)
+            hunt: Hunt = PositionHunt(source, each, run.size, evidence, hardest, seed)
+        else:
+            present = run.on_real_rows(evidence, by)
+            size = run.size if encode_batch is None else max(run.size, rows_at_once(reader.space))
+            hunt = Hunt(source, run.predict, size, evidence, hardest, seed)
+        curves = hunt.run(present, counterfactuals)
         if doubt := reader.doubt(term for terms in rules.compiled.terms for term in terms):
             warnings.warn(doubt, DFDLWarning, stacklevel=2)
         result = evidence.audit(confidence, source.index.overruled, reader.doubt)
@@ -219,20 +231,30 @@ class _Run:
             found.append(self._caller(batch, len(some)))
         return _joined(found)
 
-    def _predicted(self, group_of: Any) -> Iterator[tuple[Predictions, list[tuple[int, list[int], Any, Any]]]]:
-        """Yield each batch's predictions, and each of its rows with its rules, its label and its group."""
+    def samples(self) -> Iterator[dict[int, Any]]:
+        """Yield the samples that the data set has, by their numbers, a batch at a time."""
         source, loader = self._source, self._loader
         workers = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
         listed = DataLoader(source.dataset, self.size, collate_fn=list, **workers)
         with progress_bar(enabled=len(source.dataset) >= ROWS_WORTH_A_BAR) as bar:
             for number, batch in enumerate(bar.track(listed, description="Predicting real rows")):
-                samples = {row: sample for row, sample in enumerate(batch, number * self.size) if sample is not None}
-                rows = []
-                for row, sample in samples.items():
-                    record, label = source.record(row, sample), source.samples.target(sample)
-                    rows.append((row, source.matches(row, record), label, group_of and group_of(row, record)))
-                if rows:
-                    yield self.predict(list(samples.values())), rows
+                if found := {row: sample for row, sample in enumerate(batch, number * self.size) if sample is not None}:
+                    yield found
+
+    def _predicted(self, group_of: Any) -> Iterator[tuple[Predictions, list[tuple[int, list[int], Any, Any]]]]:
+        """Yield each batch's predictions, and each of its rows with its rules, its label and its group."""
+        source = self._source
+        if source.by_position:
+            self._caller.reader.pool.warn()
+        for samples in self.samples():
+            rows = []
+            for row, sample in samples.items():
+                record, label = (
+                    source.record(row, sample),
+                    None if source.by_position else source.samples.target(sample),
+                )
+                rows.append((row, source.matches(row, record), label, group_of and group_of(row, record)))
+            yield self.predict(list(samples.values())), rows
 
     def on_real_rows(self, evidence: Evidence, group_of: Any) -> Bools:
         """Count the real rows, and return which of them the data set has."""

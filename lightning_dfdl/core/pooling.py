@@ -59,6 +59,7 @@ class Pooler:
         if not (pooling is None or callable(pooling) or pooling in _NAMES):
             raise SetupError(f"pooling={pooling!r} is neither a function nor a known name. {suggest(pooling, _NAMES)}")
         self._pooling, self.pools, self._questioned = pooling, pooling is not None, False
+        self._warned = False
         self._takes_batch = False
         if callable(pooling):
             arguments = inspect.signature(getattr(pooling, "forward", pooling)).parameters.values()
@@ -73,8 +74,10 @@ class Pooler:
             self.warn()
 
     def warn(self) -> None:
-        """Say that the targets have one label a position."""
-        self._questioned = True
+        """Say that the targets have one label a position, once."""
+        if self._warned:
+            return
+        self._questioned = self._warned = True
         warnings.warn(
             "pooling= reads one answer a row, and the targets have one a token or pixel, so rules would push all the "
             "positions of a row to the same label. Leave pooling= out, and pick positions with Rule(..., where=). "

@@ -16,6 +16,7 @@ from scipy.special import betaln, expit, logit
 from lightning_dfdl.errors import DataError, RuleError
 from lightning_dfdl.rules.claims import Claim, bearing, claim_of
 from lightning_dfdl.rules.generators import as_rows
+from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.space import OutputSpace
@@ -180,6 +181,7 @@ def looked_up_in(targets: Targets) -> LabelReader:
 
 def weigh_records(rules: RuleSet, records: Any, targets: Any, row_numbers: Sequence[int] | None = None) -> Weighing:
     """Match some records, and weigh each rule on those where it does not yield to a higher level."""
+    check_whole_rows(rules, "verdicts", "Read hint_verdicts of the data module or of RuleLoader.")
     records, targets, pairs = as_rows(records), as_rows(targets), []
     if len(records) != len(targets):
         raise DataError(f"There are {len(targets):,} targets for {len(records):,} rows. Give one for each.")

@@ -17,6 +17,7 @@ from lightning_dfdl.rules.fingerprint import digest
 from lightning_dfdl.rules.matchers import Always, listed
 from lightning_dfdl.rules.rule import Rule, parts
 from lightning_dfdl.rules.space import OutputSpace, is_bin
+from lightning_dfdl.rules.word_lists import as_word_lists, kinds_of_tags
 
 NOWHERE = ~Always()
 
@@ -91,6 +92,7 @@ class RuleSet:
         outputs: Literal["logits", "probabilities"] | None = None,
         regression: bool | None = None,
         encoding: str | None = None,
+        tokenizer: Any = None,
     ) -> "RuleSet":
         """Read a CSV, TSV, XLSX, YAML or JSON rule file. It runs no code, and its error lists every problem by cell.
 
@@ -98,6 +100,7 @@ class RuleSet:
             path: The file, in either format of docs/rule-files.md.
             labels: The model's outputs, in order. This and the next five arguments are those of ``RuleSet``.
             encoding: That of a text file, such as ``"cp1251"``. By default it is Unicode, or else Windows-1252.
+            tokenizer: For a Hugging Face token classifier. Each row is then a word list, as in ``word_list_rules``.
 
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -106,11 +109,12 @@ class RuleSet:
         [True]
         """
         labels = _label_names(labels)
-        found = read_rules(path, labels, concepts or {}, multilabel=multilabel, encoding=encoding)
+        known = {**({} if tokenizer is None else kinds_of_tags(labels)), **(concepts or {})}
+        found = read_rules(path, labels, known, multilabel=multilabel, encoding=encoding)
         for doubt in found.checked():
             warnings.warn(f"{path}, {doubt}", DFDLWarning, stacklevel=2)
         return cls(
-            found.rules,
+            found.rules if tokenizer is None else as_word_lists(found.rules, tokenizer, labels),
             labels,
             concepts,
             multilabel=multilabel,
