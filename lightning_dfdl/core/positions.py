@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 Shape = int | tuple[int, ...]  # a batch's rows or, for a model with one answer a position, (rows, *positions)
 LABELLED = -1  # stands for a rule that covers every position that is not ignored
-VALUES_AT_ONCE = 1 << 20  # past that, a term is worked out a few rows at a time, and again in the backward pass
+VALUES_AT_ONCE = 1 << 20  # past that, a term is worked out piece by piece, and again in the backward pass
+PIECES = 8
 _NONE = np.zeros(0, dtype=np.int64)
 
 
@@ -123,8 +124,11 @@ class Flat(NamedTuple):
     places: Ints
 
 
-def flattened(made: "RuleBatch", start: int = 0, stop: int | None = None) -> Flat:
-    """Turn each (row, rule, weight) entry of some rows into one entry for each position that it covers."""
+def flattened(made: "RuleBatch", start: int = 0, stop: int | None = None, part: int = 0, parts: int = 1) -> Flat:
+    """Turn each (row, rule, weight) entry of some rows into one entry for each position that it covers.
+
+    With several ``parts``, each has its share of every row's positions.
+    """
     assert made.positions is not None
     layout, earlier, as_labels = made.positions.tries[0], made.positions.before, made.positions.as_labels
     after, before, rows, rules, weights, targets, size = [_NONE], [_NONE], [_NONE], [_NONE], [np.zeros(0)], [], 0
@@ -132,10 +136,10 @@ def flattened(made: "RuleBatch", start: int = 0, stop: int | None = None) -> Fla
     for row in span:
         marks, entries = layout.marks[row], np.flatnonzero(made.rows == row)
         masks = [marks.of_rule(number) for number in made.rules[entries].tolist()]
-        places = np.flatnonzero(np.any(masks, axis=0)) if masks else _NONE
+        places = np.flatnonzero(np.any(masks, axis=0))[part::parts] if masks else _NONE
         for entry, mask in zip(entries, masks, strict=True):
             own, number = np.flatnonzero(mask[places]), made.rules[entry]
-            count = np.count_nonzero(marks.live) if number != LABELLED and as_labels[number] else len(own)
+            count = np.count_nonzero(marks.live if number != LABELLED and as_labels[number] else mask)
             rows.append(own + size)
             rules.append(np.full(len(own), number))
             weights.append(np.full(len(own), made.weights[entry] / max(count, 1)))
@@ -185,20 +189,21 @@ def at(values: Tensor, places: Ints, grid: Grid) -> Tensor:
 
 
 def pieces(made: "RuleBatch", after: Tensor, before: Tensor | None) -> Iterator[Callable[[], tuple[Any, ...]]]:
-    """Yield, a few rows at a time, functions that return a flat batch and its rows of ``after`` and ``before``."""
+    """Yield, for each piece of a batch, a function that returns its entries and its rows of ``after`` and ``before``."""
     assert made.positions is not None
     grid, earlier_grid = made.positions.tries[0].grid, made.positions.before.grid
-    count = max(VALUES_AT_ONCE // (math.prod(grid) * after.shape[-1]), 1)
+    wanted = PIECES if made.size * math.prod(grid) * after.shape[-1] > VALUES_AT_ONCE else 1
+    count, parts = math.ceil(made.size / wanted), math.ceil(wanted / made.size)  # rows a piece, and pieces a row
 
-    def piece(start: int, own: Tensor, earlier: Tensor | None) -> tuple[Any, ...]:
-        flat = flattened(made, start, start + count)
+    def piece(start: int, part: int, own: Tensor, earlier: Tensor | None) -> tuple[Any, ...]:
+        flat = flattened(made, start, start + count, part, parts)
         if earlier is not None:
             earlier = at(earlier, flat.before - start * math.prod(earlier_grid), earlier_grid)
         return flat.made, at(own, flat.after - start * math.prod(grid), grid), earlier
 
     sides = after.split(count), [None] * made.size if before is None else before.split(count)
     for start, own, earlier in zip(range(0, made.size, count), *sides, strict=False):
-        yield partial(piece, start, own, earlier)
+        yield from (partial(piece, start, part, own, earlier) for part in range(parts))
 
 
 def added_up(term: Callable[..., Tensor], made: "RuleBatch", after: Tensor, before: Tensor | None = None) -> Tensor:

@@ -34,7 +34,7 @@ def test_weights_equal_a_hand_written_loop(task, callback):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_working_a_row_at_a_time_changes_nothing(task, monkeypatch):
+def test_working_piece_by_piece_changes_nothing(task, monkeypatch):
     monkeypatch.setattr(positions, "VALUES_AT_ONCE", 1)
     module, loader, rules, _ = TASKS[task]
     fit(module := module(), loader(), rules=rules)

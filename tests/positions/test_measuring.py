@@ -15,13 +15,13 @@ from tests.positions.test_outputs import RISING, Demand, prices, shifted
 from tests.training.world import plugin, trainer
 
 
-def validated(kind, loader, rules):
+def validated(kind, loader, rules, *net):
     class Validated(kind):
         def validation_step(self, batch, batch_idx):
             self(batch[0])
 
     data = RuleAugmentDataModule(loader, rules, val=loader)
-    (logged,) = trainer(plugin(rules)).validate(Validated(), datamodule=data, verbose=False)
+    (logged,) = trainer(plugin(rules)).validate(Validated(*net), datamodule=data, verbose=False)
     return logged["dfdl/val_adherence"], logged["dfdl/val_counterfactual_adherence"]
 
 
@@ -84,7 +84,7 @@ def test_unchanged_is_judged_through_the_moved_positions():
         shares.append(float(same[tags != -100].float().mean()))
     assert np.mean(shares) < 1
     assert audit(net, w.tagged(), rules).counterfactual_adherence == pytest.approx(np.mean(shares))
-    assert validated(w.Tagging, w.tagged(), rules)[1] == pytest.approx(np.mean(shares))
+    assert validated(w.Tagging, w.tagged(), rules, net)[1] == pytest.approx(np.mean(shares))
 
 
 def test_a_direction_holds_at_the_time_steps_whose_slope_is_right():
