@@ -164,8 +164,8 @@ def few_rows(seed: int) -> list[dict[str, Any]]:
     return [found | {"said to miss": ", ".join(rule.name for rule in rules if f"{rule.name!r}: " in said)}]
 
 
-def step_cost(steps: int = 300) -> pd.DataFrame:
-    """Time a step whose weights adapt, beside the same rules with one fixed weight."""
+def step_cost(steps: int = 200) -> pd.DataFrame:
+    """Time a step whose weights adapt, beside the same rules with frozen weights and with one fixed weight."""
     rows, defaulted = training_rows(64 * steps, 0)
     inputs, (age, late, sex) = rows.to_numpy(), map(rows.columns.get_loc, ("AGE", "PAY_0", "SEX"))
     stated = [
@@ -174,15 +174,18 @@ def step_cost(steps: int = 300) -> pd.DataFrame:
         Rule("sex", Always(), Unchanged(within=0.01), SetField(sex, choices=[1, 2])),
     ]
 
-    def fit(target: float | None, leg: L.Callback, **options: Any) -> None:
+    def fit(target: float | None, leg: L.Callback, frozen: bool = False, **options: Any) -> None:
         rules = RuleSet([replace(rule, target=target) for rule in stated], LABELS)
-        callbacks = [DomainFaithfulCallback(rules, **options), leg]
+        callback = DomainFaithfulCallback(rules, **options)
+        callback._loss.train(not frozen)  # in evaluation mode it counts nothing, so no weight moves
+        callbacks = [callback, leg]
         trainer = plain_trainer(max_epochs=1, accelerator="cpu", limit_val_batches=0, callbacks=callbacks)
         trainer.fit(Lender(inputs.shape[1]), RuleAugmentDataModule(loader_of(inputs, defaulted, 64), rules))
 
     times = step_times(
         {
             "adapting": partial(fit, 0.99),
+            "the same costs, with frozen weights": partial(fit, 0.99, frozen=True),
             "one fixed weight": partial(fit, None),
             "one fixed weight, without the concept head": partial(fit, None, beta=0, on="output"),
         }

@@ -38,7 +38,7 @@ def _log_sum(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _largest(values: Tensor, mask: Tensor) -> Tensor:
-    return torch.where(mask, values, -_FAR).amax(dim=1)
+    return torch.where(mask, values, -_FAR).max(dim=1).values  # amax has a far slower gradient
 
 
 class OneLabel:

@@ -105,7 +105,9 @@ class EntryCosts:
         atoms, signs = table.literals(pieces)
         sets = Literals(to_device(atoms, scores.device), to_device(signs, scores.device, scores.dtype))
         places = to_device(rows, scores.device)
-        return scores[places[:, None], sets.atoms] if self._kind == "multilabel" else scores[places], sets
+        if self._kind == "multilabel":
+            return scores[places[:, None], sets.atoms], sets
+        return scores.index_select(0, places), sets
 
     def scores(self, prepared: Tensor, rows: Ints, table: PieceTable, pieces: Ints) -> Tensor:
         """Return the log-odds of each piece's set, or a regression's values."""
@@ -156,7 +158,7 @@ class EntryCosts:
             costs = (sign * (start - end) - free).relu()
             return costs, ~(sign * (geometry.natural(start) - geometry.natural(end)) <= within + SLACK)
         places = to_device(rows, after.device)
-        after, before = after[places], before[places]
+        after, before = after.index_select(0, places), before.index_select(0, places)
         same = form is Form.SAME
         broken = geometry.differs(after, before) if same else ~(geometry.shift(after, before) <= within + SLACK)
         return geometry.apart(after, before, free.relu()), broken
@@ -168,7 +170,22 @@ class EntryCosts:
 
 def summed(like: Tensor, parts: Sequence[tuple[Ints, Tensor]], count: int) -> Tensor:
     """Return (count,) sums of values by their owners. With no values it still depends on ``like``, as DDP needs."""
-    total = like.new_zeros(count) if parts else like[:0].sum().expand(count)
-    for owners, values in parts:
-        total = total.index_add(0, to_device(owners, like.device), values)
+    if not parts:
+        return like[:0].sum().expand(count)
+    owners, values = zip(*parts, strict=True)
+    return like.new_zeros(count).index_add_(0, to_device(np.concatenate(owners), like.device), torch.cat(values))
+
+
+def counted(costs: Tensor, made: RuleBatch, found: Sequence[Costed]) -> Tensor:
+    """Return (2, rules) summed weights, beside the (rules,) costs: of the entries that break each rule, and of all."""
+    device, counts = costs.device, np.zeros((2, len(costs)))
+    counts[1] = np.bincount(made.rules, made.weights, len(costs))
+    total = to_device(counts, device, costs.dtype)
+    if hinges := [(part.entries, part.broken) for part in found if part.broken is not None]:
+        entries, broken = np.concatenate([own for own, _ in hinges]), torch.cat([own for _, own in hinges])
+        if np.bincount(entries).max() > 1:  # an entry counts once, however many of its pieces are broken
+            broken = summed(total, [(entries, broken.to(total.dtype))], len(made.rules)) > 0
+            entries = np.arange(len(made.rules))
+        weights = to_device(made.weights[entries], device, costs.dtype)
+        total[0].index_add_(0, to_device(made.rules[entries], device), weights * broken)
     return total

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import to_device
-from lightning_dfdl.core.entry_costs import EntryCosts, picked, summed
+from lightning_dfdl.core.entry_costs import EntryCosts, counted, picked, summed
 from lightning_dfdl.core.head import ConceptHead
 from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.outputs import OutputReader, Scores
@@ -179,7 +179,7 @@ class RuleLoss(nn.Module):
             else added_up(self._by_rule, made, logits, earlier)
         )
         if found.ndim > 1:
-            self.adapting.observe(found[1:].detach().float())
+            self.adapting.observe(found.detach()[1:].float())
         return (found[0] if found.ndim > 1 else found) / (made.size * self._labels)
 
     def _by_rule(self, made: RuleBatch, logits: Tensor, earlier: Tensor | None) -> Tensor:
@@ -188,13 +188,7 @@ class RuleLoss(nn.Module):
         costs = summed(logits, [(made.rules[part.entries], part.costs) for part in found], len(self.rules))
         if not (self.training and self.adapting.adapts.any()):
             return costs
-        with torch.no_grad():
-            hinges = [(part.entries, part.broken.float()) for part in found if part.broken is not None]
-            broken = summed(logits.new_zeros(0, dtype=torch.float32), hinges, len(made.rules)).clamp(max=1)
-            weights = to_device(made.weights, broken.device, broken.dtype)
-            counts = torch.stack([broken * weights, weights])
-            counts = counts.new_zeros(2, len(self.rules)).index_add_(1, to_device(made.rules, broken.device), counts)
-        return torch.cat([costs[None], counts.to(costs.dtype)])
+        return torch.cat([costs[None], counted(costs, made, found)])
 
     def _logits(self, scores: Any, rows: Shape) -> Tensor:
         return (scores if isinstance(scores, Scores) else self._reader.read(scores, rows)).logits()
@@ -285,7 +279,7 @@ class RuleLoss(nn.Module):
             fixed = np.where(self._shared, shared * self._on_output, own * self._hints)
             fixed, adapts = to_device(np.stack([fixed, self.adapting.adapts]), costs.device, costs.dtype)
             terms["output_loss"] = costs.sum()
-            total = total + (costs * (fixed + adapts * self.adapting.on(costs.device))).sum()
+            total = total + costs.dot(fixed.addcmul(adapts, self.adapting.on(costs.device)))
         return total, terms
 
     def _head_cost(self, made: RuleBatch, features: Tensor, _: None = None) -> Tensor:

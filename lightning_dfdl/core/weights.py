@@ -32,6 +32,18 @@ def allowance(targets: Floats) -> Floats:
     return np.maximum(np.maximum(0.3 * (1 - targets), 0.98 - targets), 1e-4)
 
 
+def ascended(xp: Any, weights: Any, recent: Any, counts: Any, settings: Any) -> tuple[Any, Any]:
+    """Return the (rules,) weights and the (3, rules) recent counts after one step. ``xp`` is NumPy or torch."""
+    (broken, seen), (allowed, fading) = counts, settings
+    kept = recent * xp.exp(-seen * fading)
+    window = kept[2] + seen
+    room = xp.clip(window * allowed, 1e-12, None)
+    pressure = xp.minimum(kept[1] + broken, room * (1 + MOST_EXCESS))
+    excess = (pressure / room - 1) * xp.sign(seen)
+    excess = xp.where((weights > HEAVY) & (excess > 0), excess * HEAVY_PACE, excess)
+    return xp.clip(weights * xp.exp(RATE * excess), LEAST, MOST), xp.stack([kept[0] + broken, pressure, window])
+
+
 class AdaptingWeights:
     """One multiplier a rule. All of it lives on the model's device, so that a step never waits for that.
 
@@ -46,7 +58,7 @@ class AdaptingWeights:
         self.targets = np.array([rule.target or 0.0 for rule in rules])
         allowed = allowance(self.targets)
         fading = np.minimum(2 * allowed, 1 / _LEAST_WINDOW)
-        self._settings = torch.tensor(np.stack([allowed, -fading]), dtype=torch.float32).unbind()
+        self._settings = torch.tensor(np.stack([allowed, fading]), dtype=torch.float32)
         self._weights = torch.full((len(rules),), START, dtype=torch.float32)
         self._recent = torch.zeros(3, len(rules), dtype=torch.float32)  # broken, the same held to 6e, and seen
         self._pending: Tensor | None = None
@@ -56,7 +68,7 @@ class AdaptingWeights:
         """Return the (rules,) multipliers, which stay on this device from now on."""
         if self._weights.device != device:
             self._weights, self._recent = self._weights.to(device), self._recent.to(device)
-            self._settings = tuple(setting.to(device) for setting in self._settings)
+            self._settings = self._settings.to(device)
         return self._weights
 
     def observe(self, counts: Tensor) -> None:
@@ -68,13 +80,11 @@ class AdaptingWeights:
         if self._pending is None:
             return
         counts, self._pending = self._pending if add_up is None else add_up(self._pending), None
-        weights, (allowed, fading), (broken, seen) = self.on(counts.device), self._settings, counts.unbind()
-        self._recent = torch.stack([broken, broken, seen]).addcmul_(self._recent, (seen * fading).exp_())
-        _, pressure, window = self._recent.unbind()
-        room = (window * allowed).clamp_(min=1e-12)
-        excess = (pressure.clamp_(max=room * (1 + MOST_EXCESS)) / room).sub_(1).mul_(seen.sign())
-        excess = torch.where(weights > HEAVY, excess.clamp(max=excess * HEAVY_PACE), excess)
-        self._weights = excess.mul_(RATE).exp_().mul_(weights).clamp_(LEAST, MOST)
+        given = self.on(counts.device), self._recent, counts, self._settings
+        if counts.is_cpu:  # on a few numbers NumPy is several times quicker
+            self._weights, self._recent = map(torch.from_numpy, ascended(np, *(part.numpy() for part in given)))
+        else:
+            self._weights, self._recent = ascended(torch, *given)
 
     def figures(self) -> tuple[Floats, Floats]:
         """Return each rule's weight, and its recent adherence in training or NaN. This waits for the device."""
