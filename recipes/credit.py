@@ -55,14 +55,19 @@ def read_customers(path: Path, label: str | None = None) -> tuple[pd.DataFrame, 
     """Return a table's columns of numbers, but for an ID, and who defaulted."""
     table = read_frame(path, [label or UCI_LABEL])
     defaulted = table.pop(label or UCI_LABEL[0])
-    if set(defaulted) != {0, 1} or len(table) < LEAST_ROWS:
-        raise DataError(f"{path} needs {LEAST_ROWS} rows or more, and in {defaulted.name!r} only 0 (repaid) and 1.")
-    table = table.drop(columns=[name for name in table if name.casefold() == "id"])
-    if unfit := [name for name in table if table[name].dtype.kind not in "biuf" or not np.isfinite(table[name]).all()]:
-        raise DataError(
-            f"In {path}, {', '.join(map(repr, unfit))} must hold a number in every row. Code or fill those cells, or "
-            "copy this recipe and give it a ColumnTransformer in place of its StandardScaler."
-        )
+    if odd := [value for value in defaulted.unique().tolist() if value not in (0, 1)]:
+        raise DataError(f"In {path}, {defaulted.name!r} holds {odd[0]!r}. Give only 0 (repaid) and 1 in that column.")
+    if len(table) < LEAST_ROWS or defaulted.nunique() < 2:
+        raise DataError(f"{path} needs {LEAST_ROWS} rows or more, some that repaid and some that defaulted.")
+    table = table.drop(columns=[name for name in table if name.casefold() == "id" or table[name].isna().all()])
+    for name, values in table.items():
+        unfit = values[~np.isfinite(pd.to_numeric(values, errors="coerce").astype(float))]
+        if len(unfit) or values.dtype.kind not in "biuf":  # the reader keeps a doubtful 1.234 as text
+            unfit = unfit if len(unfit) else values
+            raise DataError(
+                f"In {path}, {name!r} holds {unfit.tolist()[0]!r} for customer {unfit.index[0] + 1:,}. Give a plain "
+                "number in every cell, or copy this recipe and put a ColumnTransformer in place of its StandardScaler."
+            )
     return table, defaulted.to_numpy(dtype=bool)
 
 

@@ -45,7 +45,8 @@ def test_a_table_and_a_sheet_of_ones_own():
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"Bad": "yes"}, "only 0 .repaid. and 1"), ({"town": "Hull"}, "'town' must hold a number")]
+    ("changes", "message"),
+    [({"Bad": "yes"}, "'bad' holds 'yes'"), ({"town": "Hull"}, "'town' holds 'Hull' for customer 1")],
 )
 def test_a_table_that_does_not_fit_is_refused(changes, message):
     with pytest.raises(DFDLError, match=message):
