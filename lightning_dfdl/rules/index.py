@@ -30,20 +30,22 @@ class RowIndex:
     def __init__(
         self, rules: RuleSet, read: Callable[[int], Any], rows: Iterable[int], split: str, *, precedence: bool = True
     ) -> None:
-        starts, numbers, every, compiled = array("q", [0]), array("i"), array("i"), rules.compiled
+        starts, numbers, yielding, compiled = array("q", [0]), array("i"), array("i"), rules.compiled
         sweeping = {direction.field: rule for rule in rules if (direction := swept(rule))}
         self.swept_values = {field: array("d") for field in sweeping}
         for row in rows:
             record, where = read(row), f"{split} row {row}"
             matched = [] if record is self.ABSENT else compiled.matches(record, where)
-            every.extend(matched)
-            numbers.extend(compiled.standing(matched, where) if precedence else matched)
+            standing = compiled.standing(matched, where) if precedence else matched
+            numbers.extend(standing)
+            if len(standing) < len(matched):
+                yielding.extend(set(matched).difference(standing))
             starts.append(len(numbers))
             for field, rule in () if record is self.ABSENT else sweeping.items():
                 self.swept_values[field].extend(numbers_in(rule, record, where))
         self._starts, self._numbers = starts, numbers
         self.support: Ints = np.bincount(np.asarray(numbers), minlength=len(rules))
-        self.overruled: Ints = np.bincount(np.asarray(every), minlength=len(rules)) - self.support
+        self.overruled: Ints = np.bincount(np.asarray(yielding), minlength=len(rules))
 
     def __len__(self) -> int:
         return len(self._starts) - 1
