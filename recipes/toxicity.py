@@ -101,8 +101,8 @@ class Task:
         return scoring.Exam(comments, Contains(self.lexicon.terms), insertions, probes)
 
 
-def comments_of(path: Path) -> list[Comment]:
-    comments, left_out = read_comments(path)
+def comments_of(path: Path, *, test: bool = False) -> list[Comment]:
+    comments, left_out = read_comments(path, test=test)
     recipe.say(
         f"{path}: {len(comments):,} comments. Left out: {left_out['empty']:,} empty, {left_out['unscored']:,} unscored."
     )
@@ -140,7 +140,7 @@ def main(
     else:
         raise SetupError(WHERE)
     ties = words.read_ties(tie or [])
-    comments, tested = (comments, comments_of(test)) if test else held_out(comments, 0.1, seed)
+    comments, tested = (comments, comments_of(test, test=True)) if test else held_out(comments, 0.1, seed)
     with tempfile.TemporaryDirectory() as scratch:
         if quick:
             comments, tested, model, epochs, lr = comments[:400], tested[:400], tiny_encoder(Path(scratch)), 16, 0.004

@@ -24,10 +24,27 @@ def _label(table: Table, text: str) -> float:
     raise DataError(f"The label is {text!r}. Write 0 or 1.")
 
 
-def read_comments(path: Path) -> tuple[list[Comment], dict[str, int]]:
-    """Return the usable comments of a table, or of a folder's train.csv, and how many were left out for each reason."""
-    table = Table(path / "train.csv" if path.is_dir() else path, [_TEXT, *_COLUMNS])
-    texts, labels = table.column(_TEXT, str), [table.column(name, partial(_label, table)) for name in _COLUMNS]
+def _texts_of_ids(path: Path, ids: Sequence[str]) -> list[str]:
+    table = Table(path, ["id", _TEXT])
+    texts = dict(zip(table.column("id", str), table.column(_TEXT, str), strict=True))
+    table.check()
+    if absent := [name for name in ids if name not in texts]:
+        raise DataError(f"{path} has no comment with the id {absent[0]!r}, which has labels. Fetch both files again.")
+    return [texts[name] for name in ids]
+
+
+def read_comments(path: Path, *, test: bool = False) -> tuple[list[Comment], dict[str, int]]:
+    """Return the usable comments of a table, and how many were left out for each reason.
+
+    Of a folder it reads train.csv or, with ``test``, test.csv with the labels in test_labels.csv.
+    """
+    apart = test and path.is_dir()
+    table = Table(
+        path / ("test_labels.csv" if apart else "train.csv") if path.is_dir() else path,
+        ["id" if apart else _TEXT, *_COLUMNS],
+    )
+    texts = _texts_of_ids(path / "test.csv", table.column("id", str)) if apart else table.column(_TEXT, str)
+    labels = [table.column(name, partial(_label, table)) for name in _COLUMNS]
     table.check()
     rows = [(text, list(row)) for text, *row in zip(texts, *labels, strict=True) if text]
     comments = [(text, row) for text, row in rows if _UNSCORED not in row]

@@ -39,7 +39,9 @@ class Classifier(nn.Module):
     def __init__(self, name: str, tokens: int, hints: int) -> None:
         super().__init__()
         options = {"id2label": dict(enumerate(LABELS)), "problem_type": "multi_label_classification"}
-        self.model = _loaded("AutoModelForSequenceClassification", name, ignore_mismatched_sizes=True, **options)
+        self.model = _loaded(
+            "AutoModelForSequenceClassification", name, ignore_mismatched_sizes=True, **options
+        ).float()  # whatever it was stored in
         if tokens > self.model.get_input_embeddings().num_embeddings:
             self.model.resize_token_embeddings(tokens)
         self.hints = nn.Linear(hints, self.model.get_input_embeddings().embedding_dim, bias=False) if hints else None

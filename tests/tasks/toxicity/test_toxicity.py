@@ -29,6 +29,24 @@ def test_comments_stay_text_and_those_left_out_are_counted():
     assert left_out == {"empty": 1, "unscored": 1}
 
 
+def test_a_folders_test_comments_are_not_its_training_ones():
+    written("train.csv", HEADER + "1,trained on,1,0,0,0,0,0\n")
+    with pytest.raises(DataError, match=r"test_labels\.csv"):
+        read_comments(Path(), test=True)
+    written("test.csv", "id,comment_text\n007,second\n0a1,first\n7,unscored\n")
+    labels = "0a1,1,0,0,1,0,0\n007,0,0,0,0,0,0\n7,-1,-1,-1,-1,-1,-1\n"
+    written("test_labels.csv", HEADER.replace("comment_text,", "") + labels)
+    assert read_comments(Path(), test=True)[0] == [("first", [1, 0, 1, 0, 0]), ("second", [0] * 5)]
+
+
+def test_an_encoder_that_was_stored_in_half_precision_trains_in_single(tmp_path):
+    import transformers
+
+    folder = tiny_encoder(tmp_path)
+    transformers.AutoModel.from_pretrained(folder).half().save_pretrained(folder)
+    assert {str(weight.dtype) for weight in Classifier(folder, 1, 0).parameters()} == {"torch.float32"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
