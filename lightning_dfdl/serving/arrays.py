@@ -13,7 +13,10 @@ ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "floa
 
 
 class Ops:
-    """What NumPy and torch spell differently. All that they spell alike is called on ``xp``."""
+    """What NumPy and torch spell differently. All that they spell alike is called on ``xp``.
+
+    The NumPy forms are quickest on arrays that are stored column by column.
+    """
 
     xp: Any = np
 
@@ -27,14 +30,17 @@ class Ops:
 
     def take(self, values: Array, columns: Any) -> Array:
         """Return ``values[:, columns]``."""
-        return values.take(columns, axis=1)
+        return values.T[columns.T].T
 
     def lift(self, values: Array, columns: Any, floors: Array) -> Array:
         """Return a copy in which column ``columns[i]`` is at least ``floors[:, i]``. A column may be named twice."""
-        lifted = np.array(values, order="C")
-        rows, places = np.divmod(np.flatnonzero(floors > self.take(values, columns)), len(columns))
-        np.maximum.at(lifted.reshape(-1), rows * values.shape[1] + columns[places], floors[rows, places])
-        return lifted
+        lifted = values.T.copy()
+        if len(values) < 64:
+            np.maximum.at(lifted, columns, floors.T)
+        else:
+            for column, floor in zip(columns.tolist(), floors.T, strict=True):
+                np.maximum(lifted[column], floor, out=lifted[column])
+        return lifted.T
 
     def possible(self, flags: Array) -> Any:
         """Return which columns may be true in some row. A graph cannot look, so there they all may."""

@@ -14,7 +14,7 @@ from lightning_dfdl.rules.terms import Term
 from lightning_dfdl.serving.arrays import NUMPY, Array, Form, Ops, rounded
 
 FINE, JUNK, CONFLICT, TIMED_OUT = range(4)
-_CHUNK = 2048  # rows repaired at once, which bounds the memory
+_ROWS, _SCORES = 2048, 2**17  # the most that are repaired at once, so that they stay in the processor's cache
 
 
 class Enforced(NamedTuple):
@@ -76,17 +76,19 @@ class Enforcer(ABC):
         """Mend the rows that break a must, but for the ``skipped``. With ``stop``, the first failure ends the work."""
         failures, changed = np.zeros(len(scores), dtype=np.int64), np.zeros(len(scores), dtype=bool)
         result, conflicts, timed_out = scores.copy(), set[bytes](), False
+        chunk = min(_ROWS, _SCORES // scores.shape[1] + 1)
         with np.errstate(all="ignore"):
             valid = self.valid(NUMPY, scores, form)
             failures[~valid & ~skipped] = JUNK
             valid &= ~skipped
-            for start in range(0, 0 if stop and failures.any() else len(scores), _CHUNK):
-                part = slice(start, start + _CHUNK)
+            for start in range(0, 0 if stop and failures.any() else len(scores), chunk):
+                part = slice(start, start + chunk)
                 breaks = self.broken(NUMPY, scores[part], matches[part], form).any(axis=1)
                 rows = start + np.flatnonzero(breaks & valid[part])
                 if not len(rows):
                     continue
-                result[rows] = mended = rounded(self.nearest(NUMPY, scores[rows], matches[rows], form), form.dtype)
+                mended = self.nearest(NUMPY, np.asfortranarray(scores[rows]), matches[rows], form)
+                result[rows] = mended = rounded(mended, form.dtype)
                 changed[rows] = True
                 for row in rows[~self._obeys(mended, matches[rows], form)]:
                     if (pattern := matches[row].tobytes()) in conflicts or timed_out:

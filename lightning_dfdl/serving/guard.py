@@ -89,8 +89,10 @@ class Guard:
         self.averaged = [n for n in kept if any(term.paired for term in terms[n])]
         reported = set(range(len(rules))) - set(kept)
         self._reported = {n: own[n] for n in sorted(reported) if own[n] and rules[n].level != "hint"}
-        self.conditions = Conditions([rules[n] for n in self.musts], strict=True)
-        self._other_conditions = Conditions([rules[n] for n in self._reported], strict=False)
+        self._enforced, self._others = [rules[n] for n in self.musts], [rules[n] for n in self._reported]
+        self._placed = [rule for rule in self._enforced if rule.where is not None]
+        self.conditions = Conditions(self._enforced, strict=True)
+        self._other_conditions = Conditions(self._others, strict=False)
         task = SingleLabel if self.space.single else partial(MultiLabel, lift=hierarchy == "lift")
         self.enforcer: Enforcer = (Regression if self.space.regression else task)(
             self.space,
@@ -173,9 +175,8 @@ class Guard:
 
     def read(self, scores: Any, inputs: Any) -> GivenScores:
         """The first step of ``apply``: read the scores, with one line for each row or position."""
-        placed = [self.rules[number] for number in self.musts if self.rules[number].where is not None]
         return GivenScores(
-            scores, self.space, lambda shape: label_axis_of(shape, self.space, placed, inputs, self._axis)
+            scores, self.space, lambda shape: label_axis_of(shape, self.space, self._placed, inputs, self._axis)
         )
 
     def decide(
@@ -194,7 +195,7 @@ class Guard:
         failed = np.zeros(given.rows, dtype=bool)
         failed[list(unreadable)] = True
         skipped = failed.repeat(size) if padding is None else failed.repeat(size) | padding
-        matches = by_position([self.rules[n] for n in self.musts], matches, inputs, given.grid)
+        matches = by_position(self._enforced, matches, inputs, given.grid)
         forms, (after, changed, failures) = self._enforce(given, matches, skipped, outputs)
         case = Case(self.rules, self.musts, given.grid, forms, given.values, after, matches)
         problems = case.problems(failures, self.time_limit) | unreadable if failures.any() else unreadable
@@ -226,10 +227,9 @@ class Guard:
             matched, problems = self._other_conditions.match(records, given.rows)
             if rows := [row for row in problems if row not in failed]:
                 raise RuleError(f"Row {min(rows)}: {problems[min(rows)]}")
-            rules = [self.rules[number] for number in self._reported]
-            if not given.grid and (placed := [rule.name for rule in rules if rule.where is not None]):
+            if not given.grid and (placed := [rule.name for rule in self._others if rule.where is not None]):
                 raise RuleError(f"Rule {placed[0]!r} picks positions, and the scores have none.")
-            return by_position(rules, matched, inputs, given.grid) & ~skipped[:, None]
+            return by_position(self._others, matched, inputs, given.grid) & ~skipped[:, None]
         except (RuleError, SetupError) as error:
             return error
 

@@ -155,26 +155,26 @@ class MultiLabel(Enforcer):
     def _pinned(self, ops: Ops, like: Array, matches: Array, units: Ints) -> Array:
         return ops.lift(ops.xp.zeros_like(like), units[1], ops.floats(ops.take(matches, units[0])))
 
-    def _passed_on(self, ops: Ops, values: Array, matches: Array, cut: float, *, upward: bool) -> Array:
-        """Pass each value above ``cut`` along the implications, keeping the largest."""
+    def _passed_on(self, ops: Ops, values: Array, matches: Array, *, upward: bool) -> Array:
+        """Pass each value along the implications, keeping the largest."""
         for musts, children, parents in self._layers if upward else self._layers[::-1]:
             passed = ops.take(values, children if upward else parents)
-            live = passed > ops.constant(cut)
-            live = live if self.always[musts].all() else live & ops.take(matches, musts)
-            values = ops.lift(values, parents if upward else children, ops.xp.where(live, passed, -np.inf))
+            if not self.always[musts].all():
+                passed = ops.xp.where(ops.take(matches, musts), passed, -np.inf)
+            values = ops.lift(values, parents if upward else children, passed)
         return values
 
     def _lifted(self, ops: Ops, scores: Array, matches: Array, form: Form) -> Array:
         xp, (off, on) = ops.xp, (ops.constant(form.score(cut)) for cut in self._cuts(form))
         if self._off.size:
-            barred = self._passed_on(ops, self._pinned(ops, scores, matches, self._off), matches, 0.0, upward=False)
+            barred = self._passed_on(ops, self._pinned(ops, scores, matches, self._off), matches, upward=False)
             scores = xp.where(barred > 0, xp.minimum(scores, off), scores)
         if self._on.size:
             scores = xp.where(self._pinned(ops, scores, matches, self._on) > 0, xp.maximum(scores, on), scores)
         if not self._layers:
             return scores
-        largest = self._passed_on(ops, scores, matches, form.score(self.space.threshold), upward=True)
-        return xp.where(self.decisions(ops, scores, form), scores, largest)
+        largest = self._passed_on(ops, scores, matches, upward=True)
+        return xp.where(self.decisions(ops, scores, form) ^ self.decisions(ops, largest, form), largest, scores)
 
     def _costs(self, ops: Ops, scores: Array, form: Form) -> Array:
         """Return what it costs to have each label on rather than off: its logit's distance below the threshold."""
@@ -206,8 +206,8 @@ class MultiLabel(Enforcer):
     def _settled(self, ops: Ops, scores: Array, on: Array, matches: Array, form: Form) -> Array:
         """Move each tied label clear of the threshold, to its chosen side."""
         xp, (most, least) = ops.xp, (ops.constant(form.score(cut)) for cut in self._cuts(form))
-        clear = xp.where(on, xp.maximum(scores, least), xp.minimum(scores, most))
-        clear = clear if self._tied.all() else xp.where(ops.constant(self._tied), clear, scores)
+        tied = ops.constant(self._tied)
+        clear = xp.where(on & (scores < least) & tied, least, xp.where(~on & (scores > most) & tied, most, scores))
         return self._in_boxes(ops, clear, matches, form)
 
     def nearest(self, ops: Ops, scores: Array, matches: Array, form: Form) -> Array:

@@ -9,6 +9,7 @@ from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.terms import Range
 from lightning_dfdl.serving.clauses import Clause
 from lightning_dfdl.serving.enforcer import minimise
+from lightning_dfdl.serving.flips import FlipSearch
 
 _SURE = 30.0  # the hazard of a probability of 1
 
@@ -31,10 +32,14 @@ class Programme:
             for label in clause.labels:
                 table[row, self._place[label]] = 1 if label in clause.then else -1
         self._table = table.tocsr()
+        sides = [([self._place[a] for a in clause.given], [self._place[a] for a in clause.then]) for clause in clauses]
+        self._flips = FlipSearch(sides, len(labels))
 
     def cheapest(self, costs: Floats, matches: Bools, deadline: float) -> Bools | None:
         """Return which labels to have on, given what each costs when it is on. ``None`` if no set obeys."""
         live = matches[self._musts]
+        if (quick := self._flips.cheapest(costs, live)) is not None:
+            return quick
         clauses = optimize.LinearConstraint(self._table[live], self._least[live], np.inf)
         found = minimise(costs, [clauses], optimize.Bounds(0, 1), deadline, whole=1)
         return None if found is None else found > 0.5
