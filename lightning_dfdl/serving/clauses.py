@@ -82,7 +82,7 @@ def in_layers(edges: Sequence[Clause]) -> list[Ints]:
 def list_answers(clauses: Sequence[Clause], always: Bools) -> Listed | None:
     """List the answers one label at a time. Return ``None`` if there are none, or more than ``MAX_ANSWERS``."""
     labels = sorted({label for clause in clauses for label in clause.labels})
-    place, ending = {label: n for n, label in enumerate(labels)}, defaultdict(list)
+    place, ending = {label: n for n, label in enumerate(labels)}, defaultdict[int, list[Clause]](list)
     for clause in clauses:
         ending[max(clause.labels)] += [clause] if always[clause.must] else []
 

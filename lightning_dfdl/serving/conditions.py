@@ -105,7 +105,7 @@ def _missing_for(function: Any, record: Any) -> list[Any]:
         return [field for field in watched.read or record if lacks_value(record.get(field))]
     if hasattr(record, "_asdict") or hasattr(record, "keys"):
         fields: Iterable[tuple[Any, Any]] = dict(record._asdict() if hasattr(record, "_asdict") else record).items()
-    elif isinstance(record, list | tuple) or getattr(record, "ndim", 0):
+    elif isinstance(record, list | tuple) or getattr(record, "ndim", 0) > 0:
         fields = enumerate(record)
     elif names := [*getattr(record, "__dict__", ()), *getattr(record, "__slots__", ())]:
         fields = ((name, getattr(record, name, None)) for name in names)
@@ -158,7 +158,7 @@ class Batch:
 
 
 def _size(values: Any) -> int | None:
-    sized = hasattr(values, "__len__") and not isinstance(values, str | bytes) and getattr(values, "ndim", 1)
+    sized = hasattr(values, "__len__") and not isinstance(values, str | bytes) and getattr(values, "ndim", 1) > 0
     return len(values) if sized else None
 
 

@@ -54,6 +54,12 @@ class Decided:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "changed_by": self.changed_by, "_breaks": self._breaks, "_pending": {}}
 
+    def add_reason(self, number: int, rows: Any) -> None:
+        """Note that a rule changed some rows before their scores reached the guard. ``rows`` is like ``changed``."""
+        rows = rows & ~self.abstained
+        self.changed = self.changed | rows
+        self.changed_by[np.array(rows.tolist(), dtype=bool), number] = True
+
     def to(self, device: Any, **options: Any) -> "Decided":
         """Move its tensors to a device, as Lightning does with each batch of predictions, and return it."""
         for name in ("predictions", "scores", "changed", "abstained"):

@@ -22,7 +22,7 @@ Categories = Mapping[Any, Sequence[Any]]
 def is_tracing() -> bool:
     """Return whether the code is being recorded as a graph, in which anything done in NumPy would be frozen."""
     exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
-    return bool(exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+    return bool(exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
 class TorchOps(Ops):

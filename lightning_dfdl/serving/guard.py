@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
-from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -72,7 +71,7 @@ class Guard:
         _check_choice("precision", precision, [name for name in ROUNDING if name != "float64"])
         _check_choice("hierarchy", hierarchy, ("lift", "nearest"))
         _check_choice("label_axis", label_axis, (None, 1, -1))
-        if not (isinstance(time_limit, Real) and time_limit > 0):
+        if not (isinstance(time_limit, int | float) and time_limit > 0):
             raise SetupError(f"time_limit is {time_limit!r}. Give a number of seconds above 0.")
         self.rules, self.on_failure, self.time_limit, self.precision = rules, on_failure, time_limit, precision
         self.leave_out = (leave_out,) if isinstance(leave_out, str) else tuple(leave_out)

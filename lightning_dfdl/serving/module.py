@@ -109,13 +109,13 @@ class GuardedModel(nn.Module):
             scores, predictions = self._in_graph(inputs, more, named, records)
         else:
             raw, decided = self._decide(inputs, more, named, records)
-            replaced = (decided.changed | decided.abstained).reshape(-1, *[1] * (raw.ndim - 1))
-            scores, predictions = torch.where(replaced, decided.scores, raw), decided.predictions
+            scores, predictions = torch.where(decided.scores == raw, raw, decided.scores), decided.predictions
         return (scores, predictions) if self._decisions else scores
 
     def decide(self, inputs: Any = None, *more: Any, records: Any = None, **named: Any) -> Decided:
         """Like calling the module, but return what ``Guard.apply`` does, with each row's reasons."""
-        return self._decide(inputs, more, named, records)[1]
+        decided: Decided = self._decide(inputs, more, named, records)[1]
+        return decided
 
     def _variants(self, raw: Any, limits: Tensor | None) -> list[Any]:
         """Return the inputs with each combination of the listed values, in the rows where their rule matches."""
@@ -180,7 +180,12 @@ class GuardedModel(nn.Module):
             own, matches = matches, np.any([guard.conditions.match(r, len(matches))[0] for r in edited], axis=0)
             problems = dict.fromkeys(np.flatnonzero((own & ~matches).any(axis=1)).tolist(), _UNLISTED) | problems
         shown = raw if records is None else records
-        return scores, guard.decide(given, matches, unreadable | problems, shown, read, self._outputs)
+        decided = guard.decide(given, matches, unreadable | problems, shown, read, self._outputs)
+        for number in guard.averaged:
+            rule = guard.rules[number]
+            rows = limits[:, self._limiting.index(rule)] if rule in self._limiting else np.ones(given.rows, dtype=bool)
+            decided.add_reason(number, given.like(rows))
+        return scores, decided
 
     def _in_graph(self, inputs: Any, more: Any, named: Any, records: Any) -> tuple[Tensor, Tensor]:
         self._check_exportable()
@@ -261,7 +266,9 @@ def _rows(raw: Any) -> int:
 
 
 def _varies(module: nn.Module) -> bool:
-    return module.training and (isinstance(module, BatchNorm) or ("Dropout" in type(module).__name__ and module.p != 0))
+    return module.training and (
+        isinstance(module, BatchNorm) or ("Dropout" in type(module).__name__ and vars(module).get("p") != 0)
+    )
 
 
 def _precision_of(model: Any) -> torch.dtype:

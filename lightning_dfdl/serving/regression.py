@@ -54,10 +54,10 @@ class Regression(Enforcer):
             around = [edges, _around(edges, form.dtype), _around(edges, form.precision)]
             values = np.unique(rounded(np.concatenate(around), form.dtype))
             values = values[np.isfinite(values)][:, None]
-            with np.errstate(invalid="ignore"):
-                coarse = rounded(values, form.precision)
-                exact = self._breaks(NUMPY, values)
-                fragile = self._breaks(NUMPY, values, 0.0) | self._breaks(NUMPY, coarse) | ~np.isfinite(coarse)
+            coarse = rounded(values, form.precision)
+            coarse = np.where(np.isfinite(coarse), coarse, values)  # no margin helps a value that overflows
+            exact = self._breaks(NUMPY, values)
+            fragile = self._breaks(NUMPY, values, 0.0) | self._breaks(NUMPY, coarse)
             self._tables[form] = values[:, 0], exact.T.astype(float), fragile.T.astype(float)
         return self._tables[form]
 

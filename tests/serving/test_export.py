@@ -112,7 +112,7 @@ def test_onnx_runtime_gives_the_same_decisions_at_any_batch_size(task, tmp_path)
         decided, (scores, predictions) = module.decide(inputs), run(inputs)
         np.testing.assert_allclose(predictions, decided.predictions, atol=1e-5)
         np.testing.assert_allclose(scores, decided.scores, atol=1e-4)
-    assert decided.changed.sum() > 30 and decided.abstained[5:7].all()
+    assert decided.changed_by[:, :2].sum() > 30 and decided.abstained[5:7].all()
 
 
 def test_a_graph_fails_on_a_row_that_has_no_answer(tmp_path):
@@ -179,6 +179,7 @@ def test_unchanged_leaves_alone_the_rows_that_it_does_not_match():
     moved[:, 4] = (moved[:, 4] + 1) % 3
     assert torch.equal(module(inputs)[~minors], model(inputs)[~minors])
     assert torch.equal(module(inputs)[minors], module(moved)[minors])
+    assert module.decide(inputs).reasons == [["fair"] if minor else [] for minor in minors]
 
 
 def test_unchanged_is_refused_under_dropout():

@@ -73,6 +73,11 @@ def test_tensors_come_back_as_they_came(dtype):
     assert 0.3 <= decided.scores[0].double().sigmoid() < 0.305
 
 
+def test_a_value_past_the_range_of_float16_lands_on_its_bound():
+    rules = RuleSet([must("price", [AtLeast("price", 100_000.5), AtMost("price", 3e6)])], ["price"])
+    assert Guard(rules).apply(np.float32([3, 1e30, 2e5])).predictions.tolist() == [100_000.5, 3e6, 2e5]
+
+
 def test_reasons_name_every_must_that_had_a_part():
     rules = MINORS, must("no review", Never("review")), must("idle", AtLeast("decline", 0.001))
     assert guard(*rules).apply(EAGER, [{"age": 16}, {"age": 40}]).reasons == [["minors", "no review"], []]
