@@ -21,7 +21,8 @@ from lightning_dfdl.rules import Always, Implies, Rule, RuleSet
 from lightning_dfdl.tasks import recipe
 
 PUBLISHED = {"eisen": 0.306, "cellcycle": 0.255}  # C-HMCNN, Giunchiglia and Lukasiewicz (2020)
-EPOCHS, BATCH, THRESHOLDS = (20, 40, 80), 64, (0.1, 0.5)
+SETTINGS = (1, 20), (2, 40)  # hidden layers and epochs
+BATCH, THRESHOLDS = 64, (0.1, 0.5)
 Split = tuple[Any, Any]
 
 
@@ -46,14 +47,15 @@ def hierarchy(labels: list[str], threshold: float = 0.5, outputs: Any = "logits"
     return RuleSet(rules, labels, multilabel=True, threshold=threshold, outputs=outputs)
 
 
-def logits_of(train: Split, unseen: Any, epochs: int, seed: int) -> Tensor:
+def logits_of(train: Split, unseen: Any, depth: int, epochs: int, seed: int) -> Tensor:
     """Train a plain network, and return its logits for some other rows."""
     torch.manual_seed(seed)
     scale = make_pipeline(SimpleImputer(), StandardScaler()).fit(train[0])
     x, y, other = (torch.tensor(a).float() for a in (scale.transform(train[0]), train[1], scale.transform(unseen)))
     last = nn.Linear(500, y.shape[1])
     last.bias.data = y.mean(dim=0).logit(eps=1e-4)
-    model = nn.Sequential(nn.Linear(x.shape[1], 500), nn.ReLU(), nn.Dropout(0.7), last)
+    widths = [x.shape[1], *[500] * (depth - 1)]
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(n, 500), nn.ReLU(), nn.Dropout(0.7)) for n in widths), last)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, epochs * -(-len(x) // BATCH))
     for rows in (rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(BATCH)):
@@ -70,17 +72,17 @@ def area(targets: Any, logits: Tensor) -> float:
     return float(average_precision_score(targets, logits, average="micro"))
 
 
-def main(seeds: int = 5, out: Path = Path("runs/funcat")) -> None:
-    """Choose the epochs on the validation file, train on both files as C-HMCNN does, and score the test file."""
+def main(seeds: int = 3, out: Path = Path("runs/funcat")) -> None:
+    """Choose the network on the validation file, train on both files as C-HMCNN does, and score the test file."""
     results = []
     for name, published in PUBLISHED.items():
         (labels, train), (_, valid), (_, test) = (read(name, split) for split in ("train", "valid", "test"))
-        tried = {epochs: area(valid[1], logits_of(train, valid[0], epochs, 0)) for epochs in EPOCHS}
-        print(f"{name}: {len(labels)} labels, C-HMCNN {published}, validation by epochs {tried}", flush=True)
+        tried = {own: area(valid[1], logits_of(train, valid[0], *own, 0)) for own in SETTINGS}
+        print(f"{name}: {len(labels)} labels, C-HMCNN {published}, validation by layers and epochs {tried}", flush=True)
         both = np.vstack([train[0], valid[0]]), np.vstack([train[1], valid[1]])
         children, parents = np.array(edges(labels)).T
         for seed in range(seeds):
-            plain = logits_of(both, test[0], max(tried, key=tried.__getitem__), seed)
+            plain = logits_of(both, test[0], *max(tried, key=tried.__getitem__), seed)
             for cut in THRESHOLDS:
                 for way, logits in (("plain", plain), ("guarded", Guard(hierarchy(labels, cut)).apply(plain).scores)):
                     on = logits.double().sigmoid().numpy() > cut
