@@ -118,7 +118,7 @@ def trained(task: Task, method: Callable[..., Losses], decay: float, **setting: 
     averaged = torch.optim.swa_utils.AveragedModel(net)
     for step, loss in zip(range(1, STEPS + 1), method(task, net, **setting), strict=False):
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         if step > STEPS // 2 and step % 5 == 0:
             averaged.update_parameters(net)
