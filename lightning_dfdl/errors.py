@@ -75,3 +75,8 @@ def require(module: str, extra: str) -> ModuleType:
         raise MissingExtraError(
             f'{error.name} is not installed. In a clone of lightning-dfdl, run: pip install ".[{extra}]"'
         ) from error
+
+
+def described(error: Exception) -> str:
+    """Return an error's message for a warning, with its kind unless it is one of ours."""
+    return str(error) if isinstance(error, DFDLError) else f"{type(error).__name__}: {error}"

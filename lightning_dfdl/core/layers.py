@@ -108,6 +108,19 @@ def _leads_to(first: _Map, others: Sequence[_Map]) -> bool:
     return output.grad_fn is not None and any(leading_to(other, [output]) for other in later)
 
 
+def _before_critic(maps: list[_Map], calls: Sequence[Call], space: OutputSpace) -> list[_Map]:
+    """Leave out frozen maps that judge the logits, as an adversary does. A frozen last layer stays."""
+    trained = [own for own in maps if own.trains]
+    fitting = [end for end in _ends(trained) if space.fits(end.gives)]
+    if not fitting:
+        return maps
+    holder, places = outermost_holder(calls, fitting[-1].call.module), {id(call): n for n, call in enumerate(calls)}
+    returned = max(n for n, call in enumerate(calls) if call.module is holder)
+    later = [places[id(own.call)] for own in maps if places[id(own.call)] > places[id(fitting[-1].call)]]
+    apart = len(later) > 1 and later[0] > returned
+    return trained if apart or not space.fits(maps[-1].gives) else maps
+
+
 def last_layer(
     calls: Sequence[Call], model: nn.Module, space: OutputSpace, *, must_fit: bool, by_position: bool = False
 ) -> nn.Module:
@@ -122,7 +135,7 @@ def last_layer(
     fixed = not maps[-1].trains and maps[-1].reads == maps[-1].gives
     if fixed and len(maps) > 1 and maps[-1].call.features is maps[-2].call.output and maps[-2].trains:
         maps = maps[:-1]  # a calibration of the logits is not the layer that learns
-    ends = _ends(maps)
+    ends = _ends(_before_critic(maps, calls, space))
     fitting = [end for end in ends if end.gives == len(space.labels)]
     fitting = fitting or [end for end in ends if space.fits(end.gives)] or ([] if must_fit else ends[-1:])
     if not fitting:

@@ -96,7 +96,7 @@ class RuleStep:
     def taking_along(self, made: RuleBatch, replay: Run, device: torch.device) -> Iterator[None]:
         """Let the network's run on the real batch, in this block, take the counterfactuals along."""
         network, plain = self._watcher.tracer.holder, made.before is None and not made.more and made.positions is None
-        arguments = None
+        plain, arguments = plain and not self._watcher.statistics, None  # BatchNorm may be unfrozen at any step
         if network is not None and plain and len(made.rules) and self._watcher.loss.trains_on_counterfactuals:
             with isolated(self._modules, device):
                 arguments = arguments_of(network, lambda: replay(shallow(made.batch)))

@@ -21,7 +21,7 @@ from lightning_dfdl.data.records import encoded
 from lightning_dfdl.data.samples import check_order
 from lightning_dfdl.data.sources import Source
 from lightning_dfdl.data.whole import ColumnDrawer, NotWhole
-from lightning_dfdl.errors import DFDLError, SetupError
+from lightning_dfdl.errors import DFDLError, SetupError, described
 from lightning_dfdl.rules.columns import Columns
 from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, RowRandom
 from lightning_dfdl.rules.predictions import Ints
@@ -93,10 +93,10 @@ class BatchMaker:
                 return prepared
             with own_randomness():
                 made, notes, mixed = self._sample_by_sample(present) if present else (None, Notes(), {})
-        except DFDLError as error:
+        except Exception as error:
             if not self._settings.lenient:
                 raise
-            made, notes, mixed = None, Notes(problem=str(error)), {}
+            made, notes, mixed = None, Notes(problem=described(error)), {}
         if mixed:
             replaced = {id(present[place]): sample for place, sample in mixed.items()}
             samples = [replaced.get(id(row), row.sample) for row in rows]

@@ -19,7 +19,7 @@ from lightning_dfdl.data.records import Records
 from lightning_dfdl.data.samples import SampleFormat, Selector
 from lightning_dfdl.data.sources import PLAIN_LOOP, Source, Unlabelled
 from lightning_dfdl.data.supply import check_count, check_encoding
-from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
+from lightning_dfdl.errors import DFDLWarning, SetupError, described
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules, without
 from lightning_dfdl.training.patching.forwarding import Forwarding
@@ -169,10 +169,10 @@ class Augmenter:
             return replace_one(
                 loaders, self.loader, partial(self._wrap_one, split=split, trainer=trainer), strict=training
             )
-        except DFDLError as error:
+        except Exception as error:
             if split not in self.request.lenient:
                 raise
-            _warn(f"Adherence is not measured in {_SPLITS[split]}. {error}")
+            _warn(f"Adherence is not measured in {_SPLITS[split]}. {described(error)}")
             self.sources.pop(split, None)
             return loaders
 

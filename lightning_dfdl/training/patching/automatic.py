@@ -20,7 +20,7 @@ from lightning_dfdl.training.patching.internals import (
     opens_accumulation,
 )
 from lightning_dfdl.training.patching.loaders import Outbox, members_of
-from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects
+from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects, without_dropout
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
 
 _log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
@@ -120,9 +120,10 @@ class TrainingStep(WrappedStep):
             return watched.aside(self.transferred(batch, noisy=False), watched.shape, predict).scores.values.detach()
 
         batch, self._untouched = self._untouched, None
-        self.rows_are_independent = check_rows_stay(
-            scores_of, batch, rows, self.module.device, replays=self.access.replays
-        )
+        with without_dropout(self.module):
+            self.rows_are_independent = check_rows_stay(
+                scores_of, batch, rows, self.module.device, replays=self.access.replays
+            )
 
     def _keep(self, terms: dict[str, Tensor]) -> None:
         self._terms = {name: value.detach() for name, value in terms.items()}
@@ -188,5 +189,5 @@ class AutomaticStep(TrainingStep):
             reason = obstacle(self.watcher.tracer, watched.calls, made.size, state, self.module)
             self._fuses = reason is None and self.rows_are_independent
             if not self._fuses:
-                _log.info("fused=True is not used, since %s.", reason or "one row changes the outputs for others")
+                _log.info("fused=True is not used, since %s.", reason or "its rows were not seen to be independent")
         return {**result, "loss": total} if isinstance(result, Mapping) else total

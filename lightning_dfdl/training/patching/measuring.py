@@ -15,7 +15,7 @@ from lightning_dfdl.core.outputs import OutputReader, Scores
 from lightning_dfdl.core.position_counts import counted_by_position, counted_on_tries
 from lightning_dfdl.core.positions import Shape, on_real_rows
 from lightning_dfdl.core.tracing import Tracer
-from lightning_dfdl.errors import DFDLError, DFDLWarning
+from lightning_dfdl.errors import DFDLWarning, described
 from lightning_dfdl.rules.adherence import PARTS, ROWS, Tally
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.training.patching.loaders import Outbox
@@ -59,10 +59,10 @@ class MeasuringStep(WrappedStep):
             result = step(batch)
         try:
             self._count(calls, given, self.predictor(step))
-        except DFDLError as error:
+        except Exception as error:
             if not self._lenient:
                 raise
-            self._give_up(str(error))
+            self._give_up(described(error))
         return result
 
     def _count(self, calls: Any, batch: Any, predict: Step) -> None:

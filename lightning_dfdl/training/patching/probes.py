@@ -4,8 +4,8 @@ import inspect
 import random
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl.core.containers import has_rows, zipped
+from lightning_dfdl.core.hooks import patched, uncompiled
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.errors import DFDLWarning, SetupError
 
@@ -21,19 +22,41 @@ _MOST_MEMBERS = 100
 _TRIALS = 5  # each from another random state, since a step may blend only some of its batches
 
 
+def _by_row(batch: Any, rows: int) -> Iterator[Tensor]:
+    """Yield the tensors that hold an entry a row. Beside a ragged one, that length may be chance, or mean offsets."""
+    members = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
+    tensors = [member for member in members if isinstance(member, Tensor) and member.ndim]
+    if all(has_rows(tensor, rows) and tensor.layout == torch.strided for tensor in tensors):
+        yield from tensors
+    for member in members:
+        if isinstance(member, Mapping | list | tuple):
+            yield from _by_row(member, rows)
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off for a block. One row's length would otherwise shift the masks of all the others."""
+    with uncompiled(model), ExitStack() as stack:
+        for part in list(model.modules())[1:]:
+            if any("drop" in name.lower() for name in (type(part).__name__, *vars(part))):
+                stack.enter_context(patched(part, "training", False))
+        yield
+
+
 def check_rows_stay(
     scores_of: Callable[[Any], Tensor], batch: Any, rows: int, device: torch.device, *, replays: bool
 ) -> bool:
-    """Replace a batch's first row by its last, and return whether only that row's outputs change.
+    """Replace a batch's first row by its last, and return whether that row's outputs change, and no others.
 
     All ranks run the model equally often.
     """
+    by_row = set(map(id, _by_row(batch, rows)))
 
     def with_first(row: int) -> Tensor:
         def edited(found: list[Any]) -> Any:
             leaf = found[0]
             if isinstance(leaf, Tensor):
-                return torch.cat([leaf[row : row + 1], leaf[1:]]) if has_rows(leaf, rows) else leaf.clone()
+                return torch.cat([leaf[row : row + 1], leaf[1:]]) if id(leaf) in by_row else leaf.clone()
             if not has_rows(leaf, rows):
                 return leaf
             return leaf[[row, *range(1, rows)]] if isinstance(leaf, np.ndarray) else leaf[row : row + 1] + leaf[1:]
@@ -48,11 +71,12 @@ def check_rows_stay(
     with own_randomness(device):
         for trial in range(_TRIALS):
             plain = with_first(0)
-            changed |= differing(plain, with_first(rows - 1))
+            with suppress(Exception):  # the model may refuse such a batch, as one whose lengths are not sorted
+                changed |= differing(plain, with_first(rows - 1))
             noisy = noisy or (trial == 0 and bool(differing(plain, with_first(0)).any()))  # a generator of its own
             random.getrandbits(4096), np.random.random(97), torch.rand(97), torch.rand(97, device=device)
     if noisy or not changed[1:].any():
-        return not noisy
+        return not noisy and bool(changed[0])
     remedy = _FORWARD if replays else "Make forward= and the batch-transfer hooks keep each row in its place."
     if not changed[0]:
         raise SetupError(f"The step moves the rows of a batch, so rules would be applied to the wrong ones. {remedy}")
@@ -70,7 +94,7 @@ def _state(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, int | float | str | bool):
         yield name, repr(value)
     elif isinstance(value, Tensor):
-        yield name, (id(value), value.detach().sum().item() if value.numel() < 1000 else 0)
+        yield name, (id(value), repr(value.detach().sum().item()) if value.numel() < 1000 and not value.is_meta else 0)
     elif isinstance(value, list | dict | set | deque):
         yield name, len(value)
         members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
