@@ -65,7 +65,8 @@ class _Layer(TorchFunctionMode):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.layer, self._forward = layer, layer.forward
-        self._plain = type(layer).forward is BatchNorm.forward or isinstance(layer, nn.SyncBatchNorm)
+        self._plain = type(layer).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward)
+        self._synced = isinstance(layer, nn.SyncBatchNorm)  # it calls F.batch_norm only when it is not training
         self.inputs: list[Tensor] = []
         self.without_gradient: list[Tensor] = []
         self.statistics: tuple[Tensor, Tensor] | None = None
@@ -75,7 +76,7 @@ class _Layer(TorchFunctionMode):
         (self.inputs if torch.is_grad_enabled() else self.without_gradient).append(x)
 
     def record(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._plain:
+        if self._plain or self._synced:
             self._note(x)
             return self._forward(x, *args, **kwargs)
         self._reusing = False
@@ -88,7 +89,7 @@ class _Layer(TorchFunctionMode):
         if self._plain:
             return normalised(x, *self.statistics, self.layer.weight, self.layer.bias, self.layer.eps)
         self._reusing = True
-        with self:
+        with self, patched(self.layer, "training", self.layer.training and not self._synced):
             return self._forward(x, *args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -18,7 +18,7 @@ _CONTROLS = 50
 
 
 def blends_rows(collate: Collate, samples: Sequence[Any], form: SampleFormat, trials: int) -> bool:
-    """Return whether one row's label reaches other rows of the batch, in any of so many trials.
+    """Return whether one row's label reaches other rows of the batch, in any of so many trials, and its inputs too.
 
     With all labels alike, a blend of them is the same whatever is drawn. So no random generator has to be reset.
     """
@@ -27,10 +27,18 @@ def blends_rows(collate: Collate, samples: Sequence[Any], form: SampleFormat, tr
         found = leaves(collate([shallow(row) for row in rows]))
         return [leaf.cpu().float() for leaf in found if isinstance(leaf, Tensor) and has_rows(leaf, _ROWS)]
 
+    def inputs_reach_others(own: Any, stranger: Any) -> bool:
+        """Weights that balance a batch's labels are no blend. Both batches hold the same rows, and so pad alike."""
+        pairs = (
+            zip(by_row([stranger, own, own, own]), by_row([own, stranger, own, own]), strict=True)
+            for _ in range(_CONTROLS)
+        )
+        return any(not _close(first[2:], second[2:]) for pair in pairs for first, second in pair)
+
     try:
         label = form.target(samples[0])
-        other = next(found for found in map(form.target, samples) if not same(found, label))
-        alike = [samples[0]] * _ROWS
+        unlike = next(sample for sample in samples if not same(form.target(sample), label))
+        other, alike = form.target(unlike), [samples[0]] * _ROWS
         usual = by_row(alike)
         for _ in range(trials):
             runs = list(
@@ -41,7 +49,7 @@ def blends_rows(collate: Collate, samples: Sequence[Any], form: SampleFormat, tr
             if any(a.shape == b.shape and not _close(a[1:], b[1:]) for a, b in steady):
                 # An augmentation that is applied now and then would do that to alike labels too.
                 controls = [by_row(alike) for _ in range(_CONTROLS)]
-                return any(
+                return inputs_reach_others(samples[0], form.with_target(unlike, label)) and any(
                     not _close(first[1:], edited[1:]) and all(_close(first, control[n]) for control in controls)
                     for n, (first, _, edited) in enumerate(runs)
                 )

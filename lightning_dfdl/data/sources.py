@@ -34,6 +34,7 @@ NOT_BY_NUMBER = (
     f"Wrap it in an IterableDataset that follows the sampler. {PLAIN_LOOP}"
 )
 _ROWS_WORTH_A_BAR = 5_000
+_READS_TO_BE_SURE = 16
 
 
 def _rows(count: int, split: str, progress: bool) -> Iterator[int]:
@@ -155,13 +156,17 @@ class Source:
             found = {} if self._stream else {row: self._sample(row) for row in _spread(len(self.dataset), most)}
         return {row: sample for row, sample in found.items() if sample is not None}
 
-    def _steady_checksums(self) -> dict[int, int]:
-        """Return the checksums of some rows' inputs, but for those that the data set transforms at random."""
+    def _spot_checksums(self) -> dict[int, int]:
+        """Return the checksums of some rows' inputs. Reading them may draw random numbers."""
+        samples = {row: self._sample(row) for row in _spread(len(self.dataset), 16)}
+        return {row: checksum(self.samples.inputs(sample)) for row, sample in samples.items() if sample is not None}
+
+    def _changed(self, known: Callable[[int], int | None]) -> bool:
+        """Return whether some rows differ from their known checksums, and not for a random transform such as a flip."""
         with own_randomness():
-            rows = [] if self._stream else _spread(len(self.dataset), 16)
-            twice = {row: (self._sample(row), self._sample(row)) for row in rows}
-        sums = {row: {checksum(self.samples.inputs(s)) for s in pair if s is not None} for row, pair in twice.items()}
-        return {row: own.pop() for row, own in sums.items() if len(own) == 1}
+            now = self._spot_checksums()
+            differs = any(known(row) not in (found, None) for row, found in now.items())
+            return differs and all(self._spot_checksums() == now for _ in range(_READS_TO_BE_SURE))
 
     def _check_records(self) -> None:
         if self.records is None:
@@ -195,7 +200,8 @@ class Source:
                     "the wrong rows, or counterfactuals be unlike real ones. Unless the data set transforms at random, "
                     "make encode scale and shape a record as it does, give records= in its order, and seed any split."
                 )
-        return self._steady_checksums()
+        with own_randomness():
+            return self._spot_checksums()
 
     def refresh(self) -> bool:
         """Before a pass: follow a data set that has grown or has new rows. Return whether it was indexed anew."""
@@ -203,16 +209,15 @@ class Source:
             return False
         self._check_records()
         if self.records is not None:
-            now = self._steady_checksums()
-            if any(self._witnesses.get(row, found) != found for row, found in now.items()):
-                self._witnesses = now
+            if self._changed(self._witnesses.get):
+                with own_randomness():
+                    self._witnesses = self._spot_checksums()
                 _warn(
                     f"The {self.split} data set holds other inputs than before, and records= is the same, so rules may "
                     "be applied to the wrong rows. For another fold or split, wrap the data anew with its own records."
                 )
             return False
-        grown = len(self.dataset) != len(self.index)
-        if grown or any(self._checksums[row] != found for row, found in self._steady_checksums().items()):
+        if len(self.dataset) != len(self.index) or self._changed(self._checksums.__getitem__):
             self._index()
             return True
         return False

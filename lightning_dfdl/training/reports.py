@@ -24,8 +24,15 @@ _log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose h
 def by_rule(key: str, figures: Mapping[str, float]) -> dict[str, float]:
     """Return each rule's figure under a key of its own or, for many rules, their least, median and greatest."""
     known = {name: value for name, value in figures.items() if not np.isnan(value)}
-    if len(figures) <= MOST_RULES_LOGGED or not known:
-        return {f"{key}/{_loggable(name)}": value for name, value in known.items()}
+    if not known:
+        return {}
+    if len(figures) <= MOST_RULES_LOGGED:
+        plain = [_loggable(name) for name in figures]  # "age > 65" and "age < 65" are told apart by their places
+        keys = {
+            name: own if plain.count(own) == 1 else f"{own}-{place}"
+            for place, (name, own) in enumerate(zip(figures, plain, strict=True), 1)
+        }
+        return {f"{key}/{keys[name]}": value for name, value in known.items()}
     summary = np.quantile(list(known.values()), (0, 0.5, 1)).tolist()
     return dict(zip((f"{key}_min", f"{key}_median", f"{key}_max"), summary, strict=True))
 

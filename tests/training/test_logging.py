@@ -35,6 +35,17 @@ def test_many_rules_get_a_summary(tmp_path):
     assert metrics["dfdl/val_adherence_min"].dropna().iloc[-1] == pytest.approx(least)
 
 
+def test_names_that_differ_only_in_a_sign_keep_their_own_figures(tmp_path):
+    rules = RuleSet(
+        [Rule("x > 0", Between(low=0, field=0), "a"), Rule("x < 0", Between(high=-0.1, field=0), "b")], RULES.labels
+    )
+    metrics, _ = logged(tmp_path, module := Validated(), rules)
+    found = [metrics[f"dfdl/val_adherence/x _ 0{end}"].dropna().iloc[-1] for end in ("-1", "-2")]
+    assert found == pytest.approx(
+        audit(module, loader(seed=1), rules).table.set_index("rule").adherence[["x > 0", "x < 0"]].tolist()
+    )
+
+
 class Configured(Validated):
     def __init__(self, width=8):
         super().__init__()

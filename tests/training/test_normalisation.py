@@ -19,6 +19,13 @@ class Activated(nn.BatchNorm1d):
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training, eps=self.eps)
 
 
+class SyncedAndActivated(nn.SyncBatchNorm):
+    """As timm's SyncBatchNormAct."""
+
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 class Checkpointed(Net):
     def forward(self, x):
         return self.out(checkpoint(self.trunk, x, use_reentrant=False))
@@ -38,6 +45,13 @@ def parameters(net):
 @pytest.mark.parametrize("make", [lambda: normed(Checkpointed), lambda: normed(norm=Activated)], ids=["ckpt", "own"])
 def test_weights_equal_the_hand_written_loop(make):
     module = Plain(make())
+    fit(module)
+    assert_same(parameters(module.net), parameters(by_hand(normed())[0]))
+
+
+def test_a_sync_batch_norm_keeps_its_own_activation():
+    module = Plain(normed(norm=SyncedAndActivated))
+    del module.net.trunk[2]
     fit(module)
     assert_same(parameters(module.net), parameters(by_hand(normed())[0]))
 
@@ -95,6 +109,8 @@ class SyncedOnCPUs(nn.SyncBatchNorm):
     def forward(self, x):
         from torch.distributed.nn.functional import all_gather
 
+        if not self.training:
+            return super().forward(x)
         whole = torch.cat(all_gather(x))
         return (x - whole.mean(0)) / (whole.var(0, correction=0) + self.eps).sqrt() * self.weight + self.bias
 

@@ -25,6 +25,7 @@ class Outbox:
     def __init__(self) -> None:
         self.counts = DrawCounts()
         self.iterators: weakref.WeakSet[_Unpacking] = weakref.WeakSet()
+        self.loaders: weakref.WeakSet[CarryingLoader] = weakref.WeakSet()
         self._last_claimed: _Unpacking | None = None  # a cycling CombinedLoader may let go of it one batch early
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,8 +46,10 @@ class Outbox:
         return None
 
     def close(self) -> None:
-        """Let go of the trainer's iterator, and with it of its workers."""
+        """Let go of the trainer's iterator, and with it of its workers, persistent ones too."""
         self._last_claimed = None
+        for loader in self.loaders:
+            loader.passes = None
 
 
 def members_of(batch: Any) -> Iterable[Any]:
@@ -99,7 +102,7 @@ class CarryingLoader(DataLoader[Any]):
     def __init__(self, *args: Any, dfdl: Link, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.dfdl = dfdl
-        self._passes: Passes | None = None
+        self.passes: Passes | None = None
 
     @classmethod
     def like(cls, loader: DataLoader[Any], link: Link) -> "CarryingLoader":
@@ -109,9 +112,10 @@ class CarryingLoader(DataLoader[Any]):
     def __iter__(self) -> Any:
         link = self.dfdl
         link.maker.collate = self.collate_fn  # a callback may have put in another
-        if self._passes is None:
-            self._passes = Passes(self, link.maker, link.rank)
-        return _Unpacking(self._passes.start(*link.clock(), link.outbox.counts), link.outbox)
+        if self.passes is None:
+            self.passes = Passes(self, link.maker, link.rank)
+            link.outbox.loaders.add(self)
+        return _Unpacking(self.passes.start(*link.clock(), link.outbox.counts), link.outbox)
 
 
 def replace_one(loaders: Any, key: int | str | None, replace: Callable[[Any], Any], *, strict: bool) -> Any:
