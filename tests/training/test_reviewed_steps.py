@@ -63,9 +63,14 @@ def test_texts_of_unequal_length_train_as_with_forward(join, read):
     assert_same(*modules)
 
 
-def test_a_tensor_that_holds_nan_is_no_side_effect():
+class Settings:
+    def __getattr__(self, name):
+        raise AttributeError(name) if name.startswith("_") else KeyError(name)
+
+
+def test_nan_and_settings_that_refuse_unknown_names_are_no_side_effects():
     module = Plain()
-    module.best = torch.tensor(torch.nan)
+    module.best, module.settings = torch.tensor(torch.nan), Settings()
     fit(module)
     assert_same(module.net, by_hand()[0])
 

@@ -98,16 +98,21 @@ class Sharded(Plain):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
-def train_sharded():
+def train_sharded(one_sided=False, **callback):
     module = Sharded()
     strategy = L.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-    fit(module, data(4), devices=2, strategy=strategy)
+    fit(module, data(4, one_sided), devices=2, strategy=strategy, callback=callback)
     return {name: value.full_tensor() for name, value in module.net.state_dict().items()}
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on CPUs")
 def test_fsdp2(two_ranks):
     assert_same(two_ranks(train_sharded)[0], by_hand(data=shuffled())[0])
+
+
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on CPUs")
+def test_fused_runs_a_sharded_model_equally_often_on_each_rank(two_ranks):
+    assert_same(two_ranks(train_sharded, one_sided=True, fused=True)[0], by_hand(data=data(8, one_sided=True))[0])
 
 
 def refusal(**kwargs):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_dfdl.core.containers import cloned, shallow
 from lightning_dfdl.core.fusing import obstacle, state_of
@@ -187,6 +187,8 @@ class AutomaticStep(TrainingStep):
         total = self.total(watched, loss, step)
         if deciding:
             reason = obstacle(self.watcher.tracer, watched.calls, made.size, state, self.module)
+            if not self.watcher.alone and not isinstance(self.watcher.wrapper, nn.parallel.DistributedDataParallel):
+                reason = "a sharded model has to run equally often on every rank"
             self._fuses = reason is None and self.rows_are_independent
             if not self._fuses:
                 _log.info("fused=True is not used, since %s.", reason or "its rows were not seen to be independent")

@@ -100,7 +100,7 @@ def _state(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
         if depth and len(value) <= _MOST_MEMBERS:
             yield from (pair for key, member in members for pair in _state(f"{name}[{key!r}]", member, depth - 1))
-    elif depth and not (callable(value) or inspect.ismodule(value) or hasattr(value, "fit_loop")):
+    elif depth and not (callable(value) or inspect.ismodule(value) or "fit_loop" in getattr(value, "__dict__", ())):
         for key, member in list(getattr(value, "__dict__", {}).items())[:_MOST_MEMBERS]:
             yield from _state(f"{name}.{key}", member, depth - 1)
 
