@@ -11,6 +11,7 @@ import pandas as pd
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
+from lightning_dfdl.reporting.tables import notebook_html
 from lightning_dfdl.smoothing import file_format
 from lightning_dfdl.smoothing.procedure import ABSTAINED, CERTIFIED, SKIPPED, UNLABELLED, Row
 from lightning_dfdl.smoothing.settings import Settings, as_number
@@ -67,6 +68,9 @@ class Certificates:
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self._frame["status"].value_counts().items())
         return f"Certificates({counts}{'' if self.labelled else '; no labels'})"
+
+    def _repr_html_(self) -> str:
+        return notebook_html(repr(self), self._frame)
 
     def to_frame(self) -> pd.DataFrame:
         """Return the columns idx, label, predict, radius, correct, time, samples and status, in the order of idx.

@@ -93,7 +93,7 @@ def report_targets(loss: RuleLoss, validated: Validated | None) -> None:
         lines.append(f"{names[n]!r}: {figures}. {_advice(trained[n], targets[n], weights[n])}")
     if lines:
         lines += [f"And {len(missed) - len(lines):,} more."] if len(missed) > len(lines) else []
-        lines += ["Only a Guard makes a must certain."] * any(loss.rules[n].level == "must" for n in missed)
+        lines += ["Only a Guard makes a must certain."] * any(loss.rules[n].level == "must" for n in missed.tolist())
         warnings.warn("\n".join(["Some rules did not reach their target.", *lines]), DFDLWarning, stacklevel=1)
 
 

@@ -34,6 +34,11 @@ def test_cohens_published_cells(real_data, sigma, cells):
     assert [log.certified_accuracy(radius) for radius in (0.25, 0.5, 0.75, 1.0)] == pytest.approx(cells)
 
 
+def test_a_notebook_shows_the_rows_as_a_table():
+    page = read(LOG)._repr_html_()
+    assert "3 certified" in page and page.count("<tr>") == 4 and "<td>1.25" in page
+
+
 def test_figures_of_a_log():
     log = read(LOG)
     assert [log.certified_accuracy(radius) for radius in (0, 0.5, 0.51, 2)] == [0.5, 0.5, 0.25, 0]

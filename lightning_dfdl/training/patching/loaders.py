@@ -33,6 +33,7 @@ class Outbox:
 
     def claim(self, batch: Any) -> Prepared | None:
         """Return what was set aside for a batch, or for one part of a combined batch."""
+        prepared: Prepared
         for iterator in self.iterators:
             for prepared in reversed(iterator.recent):
                 if prepared.batch is batch:
