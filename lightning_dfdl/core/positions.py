@@ -189,7 +189,7 @@ def at(values: Tensor, places: Ints, grid: Grid) -> Tensor:
 
 
 def pieces(made: "RuleBatch", after: Tensor, before: Tensor | None) -> Iterator[Callable[[], tuple[Any, ...]]]:
-    """Yield, for each piece of a batch, a function that returns its entries and its rows of ``after`` and ``before``."""
+    """Yield for each piece of a batch a function that returns its entries and its rows of ``after`` and ``before``."""
     assert made.positions is not None
     grid, earlier_grid = made.positions.tries[0].grid, made.positions.before.grid
     wanted = PIECES if made.size * math.prod(grid) * after.shape[-1] > VALUES_AT_ONCE else 1

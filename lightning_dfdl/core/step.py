@@ -82,6 +82,7 @@ class RuleStep:
         terms: After ``total``, the task's loss and each rule term by name.
         real: Then also what was read of the real batch, if anything.
         shape: And the rows, or the (rows, *positions), of ``made.batch``.
+        probe: If set, ``total`` calls it before it runs the counterfactuals, so that three graphs are never held.
     """
 
     def __init__(self, watcher: Watcher, batch: Any, calls: list[Call], modules: list[nn.Module]) -> None:
@@ -90,6 +91,7 @@ class RuleStep:
         self.terms: dict[str, Tensor] = {}
         self.real: Reading | None = None
         self.shape: Shape = 0
+        self.probe: Callable[[], None] | None = None
         self._fused: list[Call] = []
 
     @contextmanager
@@ -126,6 +128,8 @@ class RuleStep:
         watcher.statistics.settle(loss)
         if watcher.tracer.replays:
             self.real = watcher.tracer.of_step(self.calls, self._batch, made.real_shape, predict)
+        if self.probe is not None:
+            self.probe()
         after = before = None
         # Ranks must run the same layers, so only a lone process may skip a batch that no rule reaches.
         if rule_loss.trains_on_counterfactuals and (len(made.rules) or not watcher.alone):

@@ -1,6 +1,7 @@
 """Outputs and targets in the forms that models and data sets have, and what is refused."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -269,6 +270,25 @@ def test_pooling_a_tagger_warns(wrap):
     rules = RuleSet([Rule("paris", lambda x: w.PARIS in x, "place")], w.TAGS)
     with pytest.warns(DFDLWarning, match="push all the positions.*docs/positions.md"):
         fit(w.Tagging(), w.tagged(), rules=rules, callback={"pooling": "mean"}, wrap=wrap)
+
+
+@pytest.mark.parametrize("place", ["on_after_batch_transfer", "training_step"])
+def test_a_flip_after_the_loader_warns_and_other_colours_do_not(place):
+    def augmenting(change):
+        class Augmenting(w.Segmenting):
+            def on_after_batch_transfer(self, batch, number):
+                return change(*batch) if place == "on_after_batch_transfer" else batch
+
+            def training_step(self, batch, number):
+                return super().training_step(change(*batch) if place == "training_step" else batch, number)
+
+        return Augmenting()
+
+    with pytest.warns(DFDLWarning, match="wrong pixels"):
+        fit(augmenting(lambda x, y: (x.flip(2), y.flip(1))), w.images(size=(16, 16)), rules=w.HORIZON, max_steps=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DFDLWarning)
+        fit(augmenting(lambda x, y: (2 * x + torch.randn_like(x), y)), w.images(), rules=w.HORIZON, max_steps=1)
 
 
 def one(then="place", generator=w.with_paris, **options):

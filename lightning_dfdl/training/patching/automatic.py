@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_dfdl.training.patching.internals import (
     opens_accumulation,
 )
 from lightning_dfdl.training.patching.loaders import Outbox, members_of
+from lightning_dfdl.training.patching.moved_pixels import watching_pixels
 from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects, without_dropout
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
 
@@ -104,9 +106,13 @@ class TrainingStep(WrappedStep):
         made, predict = self.prepared.made, self.predictor(replay)
         noticing = self._first and self.access.replays
         with noticing_side_effects(self.module, type(self.module).training_step) if noticing else nullcontext():
-            total = watched.total(loss, made, predict, alpha=self._alpha)
-            if self._first and made.size > 1 and (self.access.replays or self._has_transfer_hooks):
-                self._probe(watched, predict, made.size)
+            probes = self._first and made.size > 1 and (self.access.replays or self._has_transfer_hooks)
+            with (
+                patched(watched, "probe", partial(self._probe, watched, predict, made.size))
+                if probes
+                else nullcontext()
+            ):
+                total = watched.total(loss, made, predict, alpha=self._alpha)
         if watched.real is not None and watched.real.scores.space.regression and made.size > 1 and not made.positions:
             self.last_rows = (
                 watched.real.scores.values.detach(),
@@ -120,9 +126,10 @@ class TrainingStep(WrappedStep):
             return watched.aside(self.transferred(batch, noisy=False), watched.shape, predict).scores.values.detach()
 
         batch, self._untouched = self._untouched, None
+        run = watching_pixels(scores_of, self.module) if isinstance(watched.shape, tuple) else scores_of
         with without_dropout(self.module):
             self.rows_are_independent = check_rows_stay(
-                scores_of, batch, rows, self.module.device, replays=self.access.replays
+                run, batch, rows, self.module.device, replays=self.access.replays
             )
 
     def _keep(self, terms: dict[str, Tensor]) -> None:

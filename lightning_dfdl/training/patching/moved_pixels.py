@@ -1,0 +1,56 @@
+"""Catching a step or a batch-transfer hook that flips or crops, after the positions that rules cover were marked."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_dfdl.core.containers import cloned, leaves
+from lightning_dfdl.core.hooks import has_compiled_parts, is_compiled
+from lightning_dfdl.errors import DFDLWarning
+
+_LEAST_LIKENESS = 0.2  # other colours, noise and blur leave far more, and a flip or a shift about none
+
+
+def _edges(images: Tensor) -> Tensor:
+    images = images.detach().float().cpu()
+    return torch.cat([images.diff(dim=axis).flatten(1) for axis in range(2, images.ndim)], dim=1)
+
+
+def watching_pixels(scores_of: Callable[[Any], Tensor], model: nn.Module) -> Callable[[Any], Tensor]:
+    """Return ``scores_of``, which now warns once if the first layer sees the images' edges elsewhere."""
+    warned = is_compiled(model) or has_compiled_parts(model)
+
+    def watched(batch: Any) -> Tensor:
+        nonlocal warned
+        given = [leaf for leaf in leaves(cloned(batch)) if isinstance(leaf, Tensor) and leaf.ndim > 3]
+        seen: list[Tensor] = []
+
+        def note(module: nn.Module, args: tuple[Any, ...]) -> None:
+            if not seen and args and isinstance(args[0], Tensor):
+                seen.append(args[0])
+
+        trained = [part for part in model.modules() if any(True for _ in part.parameters(recurse=False))]
+        with ExitStack() as hooks:
+            for part in trained if given and not warned else ():
+                hooks.enter_context(part.register_forward_pre_hook(note))
+            scores = scores_of(batch)
+        alike = [_edges(images) for images in given if seen and images.shape == seen[0].shape]
+        if alike and all(
+            ((F.cosine_similarity(edges, _edges(seen[0])).abs() < _LEAST_LIKENESS) & edges.any(dim=1)).any()
+            for edges in alike
+        ):
+            warned = True
+            warnings.warn(
+                "The step or a batch-transfer hook seems to flip, shift or crop the images, so rules and labels would "
+                "be applied to the wrong pixels. Move that augmentation into the data set.",
+                DFDLWarning,
+                stacklevel=2,
+            )
+        return scores
+
+    return watched
