@@ -80,8 +80,10 @@ def guarantee(credit: int, road: int) -> pd.DataFrame:
 
 def shield(labels: int, lines: str) -> Callable[[Any], Any]:
     """Return PiShield's layer for some clauses."""
+    from pishield.propositional_requirements.profiler import Profiler
     from pishield.shield_layer import build_shield_layer
 
+    Profiler.disable()  # it is on by default, and would be most of PiShield's time
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         (path := Path(folder, "requirements.txt")).write_text(lines)
         ordering = ",".join(map(str, range(labels)))
@@ -91,7 +93,7 @@ def shield(labels: int, lines: str) -> Callable[[Any], Any]:
 
 def seconds(way: Callable[[Any], Any], scores: Any, batch: int) -> float:
     """Return the mean processor time of a batch."""
-    batches, began = scores[: 16 if batch == 1 else LARGE].split(batch), time.process_time()
+    batches, began = scores[: 32 if batch == 1 else LARGE].split(batch), time.process_time()
     for own in batches:
         way(own)
     return (time.process_time() - began) / len(batches)
