@@ -35,6 +35,9 @@ def test_the_code_runs(page, monkeypatch):
                 assert not app(shlex.split(line)[1:], standalone_mode=False)
     if page.name == "tutorial.md":
         assert names["before"].counterfactual_adherence < 0.7 and names["after"].counterfactual_adherence > 0.98
+    if page.name == "positions.md":
+        assert names["before"].adherence < 0.95 and names["after"].adherence >= 0.99
+        assert names["decided"].changed.any() and not names["road_above"].any()
     if page.name == "auditing.md":
         before, after = (Audit.read(f"{name}.json") for name in ("before", "after"))
         assert before.counterfactual_adherence < 0.8 < after.counterfactual_adherence
