@@ -33,9 +33,8 @@ class Outbox:
 
     def claim(self, batch: Any) -> Prepared | None:
         """Return what was set aside for a batch, or for one part of a combined batch."""
-        prepared: Prepared
         for iterator in self.iterators:
-            for prepared in reversed(iterator.recent):
+            for prepared in list(iterator.recent)[::-1]:
                 if prepared.batch is batch:
                     self._last_claimed = iterator
                     return prepared
