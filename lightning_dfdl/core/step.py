@@ -1,5 +1,6 @@
 """One training step with rules: watching the real batch, running the model on counterfactuals, adding the terms."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -20,7 +21,7 @@ from lightning_dfdl.core.outputs import OutputReader
 from lightning_dfdl.core.position_tries import with_tries, worst_pairs
 from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.core.tracing import Reading, Tracer
-from lightning_dfdl.errors import SetupError
+from lightning_dfdl.errors import DFDLWarning, SetupError
 
 if TYPE_CHECKING:
     from lightning_dfdl.core.loss import RuleLoss
@@ -191,6 +192,13 @@ class RuleStep:
     def _check(self, loss: Tensor, features: Tensor | None) -> None:
         watcher = self._watcher
         watcher.checked = True
+        if any(part.training and "BatchNorm" in getattr(part, "original_name", "") for part in self._modules):
+            warnings.warn(
+                "A BatchNorm layer runs under TorchScript, where it normalises counterfactuals by their own "
+                "statistics, so a rule that edits every row alike is not learned. Script the module after training.",
+                DFDLWarning,
+                stacklevel=2,
+            )
         if watcher.loss.on == "head" and features is not None and not features.requires_grad:
             raise SetupError(
                 "The trunk is frozen, or the model is a single layer, so the concept head cannot teach it anything. "

@@ -12,7 +12,7 @@ from lightning_dfdl.cli.main import app
 from lightning_dfdl.cli.recipes import shipped
 
 PINNED = Path(__file__).with_name("signatures.json")
-MODULES = ["", ".rules", ".training", ".auditing", ".tuning", ".card", ".smoothing"]
+MODULES = ["", ".rules", ".training", ".auditing", ".tuning", ".card", ".smoothing", ".serving"]
 
 
 def arguments(function):

@@ -143,3 +143,11 @@ def test_sync_batch_norm_on_two_ranks_equals_one_process(tmp_path):
         ours, our_head = torch.load(tmp_path / f"{rank}.pt")
         assert_same(ours, parameters(net), 1e-5)
         assert_same(our_head, head, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_batch_norm_is_out_of_reach_and_says_so():
+    net = normed()
+    net.trunk = torch.jit.script(net.trunk)
+    with pytest.warns(UserWarning, match="BatchNorm layer runs under TorchScript"):
+        fit(Plain(net), max_steps=1)
