@@ -64,7 +64,7 @@ class Container(torch.nn.Module):
                 state = vars(part)
                 moved = fn(torch.empty(0, device=state["_device"], dtype=state["_dtype"]))
                 state.update(_device=moved.device, _dtype=moved.dtype)
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
 
 class _Default:

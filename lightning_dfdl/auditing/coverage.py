@@ -40,7 +40,7 @@ def index_of(
 def label_counts(rules: RuleSet, tally: Tally, targets: Targets, rows: Ints, numbers: Ints) -> Ints:
     """Judge the labels as a model's predictions are judged. Rows without a label do not count."""
     labels = as_predictions(rules.compiled.space, targets)
-    return tally.count(labels, rows[labels.valid[rows]], numbers[labels.valid[rows]])
+    return np.asarray(tally.count(labels, rows[labels.valid[rows]], numbers[labels.valid[rows]]))
 
 
 class Clashes:

@@ -138,7 +138,7 @@ class EntryCosts:
             return (DECISION_MARGIN - margin).relu(), ~(margin > 0)
         signs, limits = table.factors[pieces], table.limits[pieces]
         loosened = limits - signs * SLACK * (np.abs(limits) if regression else 1)
-        edges = [limits, loosened] if regression else logit(np.clip([limits, loosened], [[SLACK], [0]], 1 - SLACK))
+        edges = [limits, loosened] if regression else logit(np.clip([limits, loosened], [[SLACK], [0.0]], 1 - SLACK))
         sign, edge, loose = self._beside(after, signs, *edges)
         scores = self.scores(after, rows, table, pieces)
         return (BOUND_MARGIN * self._unit - sign * (scores - edge)).relu(), ~(sign * (scores - loose) >= 0)

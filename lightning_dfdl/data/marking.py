@@ -200,7 +200,7 @@ class Marker:
                 f"mix can write only one label a position, and rule {self._rules[number].name!r} needs more. Let its "
                 "generator return Edited(record, target), or use mix=0 with DomainFaithfulCallback."
             )
-        new = np.where(row.marks.of_rule(number).reshape(old.shape), label, old).astype(old.dtype)
+        new: Any = np.where(row.marks.of_rule(number).reshape(old.shape), label, old).astype(old.dtype)
         if isinstance(given, list):
             new = [self._space.atoms[n] for n in new.tolist()] if isinstance(given[0], str) else new.tolist()
         return self._form.with_target(row.sample, new)

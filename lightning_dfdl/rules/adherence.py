@@ -48,7 +48,8 @@ class Tally:
         judged, for want of pairs or of scores, has no data. With ``weights``, as when the positions of a row share its
         one count, the counts are fractions.
         """
-        counts, order = self.zeros() if weights is None else self.zeros() * 0.0, np.argsort(numbers, kind="stable")
+        counts: Any = self.zeros() if weights is None else self.zeros() * 0.0
+        order = np.argsort(numbers, kind="stable")
         present, firsts = np.unique(numbers[order], return_index=True)
         scored = after.scored and (before is None or before.scored)
         for number, entries in zip(present, np.split(order, firsts[1:]), strict=False):

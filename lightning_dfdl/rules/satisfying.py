@@ -100,7 +100,7 @@ class Satisfy(Declarative):
         if any(column is None or column.ndim > 1 or column.dtype.kind == "M" for column in old.values()):
             return None
         if self._ranges and all(column.dtype.kind in "if" and column.itemsize > 2 for column in old.values()):
-            inside = [leaf.of_batch(columns) for leaf in self._ranges]
+            inside: list[Any] = [leaf.of_batch(columns) for leaf in self._ranges]
             again = np.logical_and.reduce(inside)
             return {
                 leaf.field: np.where(

@@ -68,6 +68,20 @@ def test_nothing_released_is_gone_or_changed():
     assert [name for name in now if name not in pinned] == [], "pin the new names, or make them private"
 
 
+def test_every_public_name_documents_its_arguments_and_has_an_example():
+    lacking = []
+    for suffix in MODULES:
+        module = importlib.import_module(f"lightning_dfdl{suffix}")
+        for name in module.__all__:
+            value = getattr(module, name)
+            if callable(value) and name not in ("DFDLError", "DFDLWarning"):
+                text = inspect.getdoc(value) or ""
+                is_result = "Attributes:" in text and "Args:" not in text  # its example is that of what returns it
+                words = [] if is_result else [">>>", *(argument.strip("*=") for argument in arguments(value))]
+                lacking += [f"{name}: {word}" for word in words if word not in text]
+    assert lacking == []
+
+
 def test_the_comparison_can_fail():
     old = ["a", "b=", "*c="]
     assert still_accepts(old, ["a=", "b=", "d=", "*c="])

@@ -126,7 +126,7 @@ class Grammar:
     def _parse(self, shape: tuple[str, ...]) -> _Node | _Stuck:
         from lark import Token, UnexpectedToken
 
-        parser, fed = self._lark.parse_interactive(), []
+        parser, fed = self._lark.parse_interactive(), list[Any]()
         for place, kind in enumerate((*shape, "$END")):
             terminal = self._terminals.get(kind, kind)
             if kind in self.keywords and kind.isalpha() and terminal not in parser.choices():
