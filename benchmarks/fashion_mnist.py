@@ -36,10 +36,9 @@ HELD_OUT, BATCH, RESAMPLES = 1000, 100, 200
 TRAINING: dict[str, tuple[str | None, int, Callable[[], list[Any]]]] = {
     "plain": (None, 3, list),
     "gaussian": (None, 12, lambda: [GaussianNoiseCallback(SIGMA)]),
-    "consistency from scratch": (None, 8, lambda: [ConsistencyCallback(SIGMA, weight=5)]),
-    "consistency": ("gaussian", 8, lambda: [ConsistencyCallback(SIGMA, weight=5, warmup=0)]),
-    "smoothadv from scratch": (None, 8, lambda: [SmoothAdvCallback(SIGMA)]),
-    "smoothadv": ("gaussian", 8, lambda: [SmoothAdvCallback(SIGMA, warmup=0.1)]),
+    "consistency": (None, 8, lambda: [ConsistencyCallback(SIGMA, weight=5)]),
+    "consistency after gaussian": ("gaussian", 8, lambda: [ConsistencyCallback(SIGMA, weight=5, warmup=0)]),
+    "smoothadv": (None, 8, lambda: [SmoothAdvCallback(SIGMA)]),
     "denoiser": ("plain", 3, list),
 }
 
