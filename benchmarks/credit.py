@@ -127,7 +127,7 @@ def run(method: str, count: int, seed: int, settings: dict[str, Any], splits: li
 
 
 def chosen(ledger: Ledger, method: str, count: int) -> dict[str, Any]:
-    """The best AUC. For one fixed weight, the best adherence of its worst rule within 0.002 of that AUC."""
+    """The best AUC. For one fixed weight, the best weakest rule within 0.002 of the AUC without rules."""
     grid = GRIDS[method]
     if len(grid) == 1:
         return grid[0]
@@ -138,7 +138,9 @@ def chosen(ledger: Ledger, method: str, count: int) -> dict[str, Any]:
     )
     if "alpha" not in grid[0]:
         return grid[int(found["AUC"].idxmax())]
-    return grid[int(found[found["AUC"] >= found["AUC"].max() - 0.002][RULES].min(axis=1).idxmax())]
+    (plain,) = ledger.once(partial(run, "no rules", count, 0, {}, ["val"]), plain=count)
+    accurate = found["AUC"] >= min(plain["AUC"] - 0.002, found["AUC"].max())
+    return grid[int(found[accurate][RULES].min(axis=1).idxmax())]
 
 
 def compared(ledger: Ledger, method: str, count: int) -> dict[str, Any]:
