@@ -53,14 +53,15 @@ def with_a_transformer(rows: int = 8192, runs: int = 3) -> list[float]:
     return [seconds(wrap(), DomainFaithfulCallback(rules)) / seconds(plain) for _ in range(runs)]
 
 
-def with_labels(labels: int, plugin: bool, steps: int = 100) -> Any:
+def with_labels(labels: int, plugin: bool, steps: int = 100, **options: Any) -> Any:
     """Return a fit of the tiny MLP, on two rules if ``plugin``."""
     loader = DataLoader(TensorDataset(torch.randn(BATCH * steps, 16), torch.randint(labels, (BATCH * steps,))), BATCH)
     if not plugin:
         return partial(fit, Plain(mlp(), 32, labels), loader)
     listed = [Rule("is", Equals(7, 0), "1", SetField(0, 7)), Rule("is not", Equals(7, 1), Never("2"), SetField(1, 7))]
     rules = RuleSet(listed, range(labels))
-    return partial(fit, Plain(mlp(), 32, labels), RuleAugmentDataModule(loader, rules), DomainFaithfulCallback(rules))
+    callback = DomainFaithfulCallback(rules, **options)
+    return partial(fit, Plain(mlp(), 32, labels), RuleAugmentDataModule(loader, rules), callback)
 
 
 def peak_mb(labels: int, plugin: bool) -> float:
@@ -73,17 +74,20 @@ def peak_mb(labels: int, plugin: bool) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print("An epoch with a ColumnTransformer, over a plain one:", np.round(with_a_transformer(), 2))
-    table = []
+    ratios, table = with_a_transformer(), []
     for labels in (3_000, 30_000):
-        times = step_times({"plain": with_labels(labels, False), "rules": with_labels(labels, True)})
+        headless = with_labels(labels, True, on="output", beta=0)
+        times = step_times(
+            {"plain": with_labels(labels, False), "rules": with_labels(labels, True), "no head": headless}
+        )
         peaks = []
         for plugin in (False, True):
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 peaks.append(pool.submit(peak_mb, labels, plugin).result())
-        figures = {"plain step, ms": times["plain"].median(), "ratio": median_and_interval(times.rules / times.plain)}
+        figures = {name: median_and_interval(times[name] / times["plain"]) for name in ("rules", "no head")}
         table.append({"labels": labels, **figures, "peak memory added, MB": peaks[1] - peaks[0]})
-    print_table(pd.DataFrame(table))
+    print_table(pd.DataFrame(table), "A step over a plain one: median of the pairs (95% interval)")
+    print("An epoch with a ColumnTransformer, over a plain one:", np.round(ratios, 2))
 
 
 if __name__ == "__main__":
