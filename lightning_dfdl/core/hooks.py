@@ -51,6 +51,13 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
 
 
+def end_workers(loader: Any) -> None:
+    """Shut down a DataLoader's persistent workers, if it has any."""
+    if hasattr(loader._iterator, "_shutdown_workers"):
+        loader._iterator._shutdown_workers()
+    loader._iterator = None
+
+
 def own_buffers(module: nn.Module) -> Any:
     """Return the table that holds a module's own buffers."""
     return module._buffers

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
+from lightning_dfdl.core.hooks import end_workers
 from lightning_dfdl.data.batches import BatchMaker, Prepared
 from lightning_dfdl.data.drawing import Drawn, Row
 from lightning_dfdl.data.samples import Picker, SampleFormat
@@ -141,6 +142,10 @@ class Passes:
         # Lightning and users' callbacks set these on the loader that they know.
         vars(self._copy).update(batch_sampler=loader.batch_sampler, worker_init_fn=loader.worker_init_fn)
         return self._finished(iter(self._copy), counts)
+
+    def close(self) -> None:
+        """End persistent workers now, and not whenever the garbage is collected."""
+        end_workers(self._copy)
 
     def _finished(self, batches: Iterator[Prepared], counts: DrawCounts) -> Iterator[Prepared]:
         sampler, left = getattr(self._loader.batch_sampler, "sampler", None), sys.maxsize

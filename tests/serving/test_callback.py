@@ -24,7 +24,7 @@ def predict(field, records=None, ages=AGES, module=None, **loading):
     trainer = L.Trainer(
         callbacks=[GuardCallback(rules, records)], logger=False, enable_progress_bar=False, accelerator="cpu"
     )
-    return trainer.predict(module or Approving(), DataLoader(TensorDataset(ages), 2, **loading))
+    return trainer.predict(module or Approving(), DataLoader(TensorDataset(ages), batch_size=2, **loading))
 
 
 @pytest.mark.parametrize(

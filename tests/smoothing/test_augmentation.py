@@ -100,6 +100,6 @@ def test_counterfactuals_get_noise_of_their_own(noise_first):
     callbacks = [GaussianNoiseCallback(2.0), DomainFaithfulCallback(rules)][:: 1 if noise_first else -1]
     data = RuleAugmentDataModule(DataLoader([(x, 0) for x in zeros], batch_size=64), rules)
     L.Trainer(max_epochs=1, callbacks=callbacks, accelerator="cpu", logger=False).fit(Model(), datamodule=data)
-    real, made = seen[0], next(x for x in seen if x.mean() > 50) - 100
+    real, made = seen[0], seen[-1] - 100  # the runs between them check that rows keep their places
     assert [float(x.std()) for x in (real, made, real - made)] == pytest.approx([2, 2, 8**0.5], rel=0.05)
     assert not zeros.any()

@@ -404,7 +404,7 @@ def test_lr_find_sees_the_rule_loss_and_leaves_no_trace():
         return run
 
     module, data, terms = Plain(), RuleAugmentDataModule(Data(), RULES), []
-    module.log = lambda name, *args, **kwargs: terms.append(name)
+    module.on_before_backward = lambda loss: terms.extend(module.trainer.callback_metrics)
     run = search(module, data, plugin())
     assert "dfdl/output_loss" in terms
     run.fit(module, datamodule=data)

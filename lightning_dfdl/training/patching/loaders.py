@@ -49,6 +49,8 @@ class Outbox:
         """Let go of the trainer's iterator, and with it of its workers, persistent ones too."""
         self._last_claimed = None
         for loader in self.loaders:
+            if loader.passes is not None:
+                loader.passes.close()
             loader.passes = None
 
 
