@@ -26,7 +26,7 @@ from lightning_dfdl.core.head import ConceptHead
 from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.outputs import OutputReader, Scores
 from lightning_dfdl.core.pooling import Pooling, check_pooling
-from lightning_dfdl.core.positions import Shape, added_up, on_real_rows, pooled
+from lightning_dfdl.core.positions import Shape, added_up, on_real_rows, pooled, without_padding
 from lightning_dfdl.core.scale import Scale
 from lightning_dfdl.core.step import RuleStep, Watcher
 from lightning_dfdl.core.tracing import Reading
@@ -289,7 +289,7 @@ class RuleLoss(nn.Module):
         """Return the rules' costs, with a regression's hinges in the units of the task's loss."""
         if self.scale is None:
             return self.forward(after, made, before)
-        self.output_costs.spread, gain = self.scale.measure(task, made.targets, after.values)
+        self.output_costs.spread, gain = self.scale.measure(task, *without_padding(made, after.values))
         costs = self.forward(after, made, before)
         return torch.where(to_device(self._scaled, costs.device), costs * gain, costs)
 

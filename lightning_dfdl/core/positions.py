@@ -188,6 +188,15 @@ def at(values: Tensor, places: Ints, grid: Grid) -> Tensor:
     return values.reshape(-1, values.shape[-1]).index_select(0, to_device(places, values.device))
 
 
+def without_padding(made: "RuleBatch", outputs: Tensor) -> tuple[Targets | None, Tensor]:
+    """Return the real batch's targets and the outputs for ``made.batch``, a row for each position that counts."""
+    if made.positions is None:
+        return made.targets, outputs
+    layout = made.positions.tries[0]
+    places = [layout.placed(row, np.flatnonzero(own.live)) for row, own in enumerate(layout.marks)]
+    return flattened(on_real_rows(made)).made.targets, at(outputs.detach(), np.concatenate(places), layout.grid)
+
+
 def pieces(made: "RuleBatch", after: Tensor, before: Tensor | None) -> Iterator[Callable[[], tuple[Any, ...]]]:
     """Yield for each piece of a batch a function that returns its entries and its rows of ``after`` and ``before``."""
     assert made.positions is not None

@@ -153,6 +153,16 @@ def test_a_value_a_time_step():
     assert cost.tolist() == [1.0]
 
 
+def test_a_regression_is_sized_by_its_targets_and_not_by_its_padding():
+    rules = RuleSet([Rule("floor", Always(), AtLeast("load", 0), lambda x, rng: x, level="must")], ["load"])
+    rows = [(torch.ones(2), torch.tensor([10.0, 30])), (torch.ones(4), torch.tensor([10.0, 30, 10, 30]))]
+    batch, made = first_batch(rules, rows, collate_fn=lambda rows: w.padded(rows, ignored=0))
+    net, rule_loss = nn.Identity(), RuleLoss(rules)
+    with rule_loss.watch(net, batch) as step:
+        step.total(torch.ones(()), made, lambda batch: 1000 * (1 - batch[0]))
+    assert rule_loss.output_costs.spread == 10
+
+
 def test_a_row_trains_on_its_hardest_try():
     def with_a_word(tokens, rng):
         count = int(rng.integers(1, 4))
@@ -185,6 +195,7 @@ def prices(count=16):
 class Demand(w.Tagging):
     def __init__(self):
         super().__init__(nn.Linear(3, 1))
+        self.net.bias.data = torch.ones(1)
         self.net.weight.data = torch.tensor([[1.0, 0, 0]])
 
     def forward(self, x):
