@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl.core.batch import RuleBatch
-from lightning_dfdl.core.containers import shallow
+from lightning_dfdl.core.containers import shallow, to_device
 from lightning_dfdl.core.fusing import arguments_of, fused
 from lightning_dfdl.core.hardest import assembled, choose
 from lightning_dfdl.core.hooks import uses_reentrant_checkpointing
@@ -19,7 +19,8 @@ from lightning_dfdl.core.layers import Call
 from lightning_dfdl.core.normalisation import RealStatistics
 from lightning_dfdl.core.outputs import OutputReader
 from lightning_dfdl.core.position_tries import with_tries, worst_pairs
-from lightning_dfdl.core.positions import Shape
+from lightning_dfdl.core.positions import Shape, flattened, on_real_rows
+from lightning_dfdl.core.scale import Scale
 from lightning_dfdl.core.tracing import Reading, Tracer
 from lightning_dfdl.errors import DFDLWarning, SetupError
 
@@ -129,6 +130,8 @@ class RuleStep:
         watcher.statistics.settle(loss)
         if watcher.tracer.replays:
             self.real = watcher.tracer.of_step(self.calls, self._batch, made.real_shape, predict)
+        if rule_loss.scale is not None and rule_loss.scale.starting:
+            self._show_real(rule_loss.scale, made, predict)
         if self.probe is not None:
             self.probe()
         after = before = None
@@ -157,6 +160,15 @@ class RuleStep:
         watcher = self._watcher
         with isolated(self._modules, self._device) as self._buffers, watcher.statistics.reusing():
             return watcher.tracer.of_run(batch, rows, predict)
+
+    def _show_real(self, scale: Scale, made: RuleBatch, predict: Run) -> None:
+        outputs = (self.real or self.aside(self._batch, made.real_shape, predict)).scores.values.detach().reshape(-1, 1)
+        targets = made.targets if made.real_targets is None else made.real_targets
+        if made.positions is not None:
+            flat = flattened(on_real_rows(made))
+            outputs, targets = outputs[to_device(flat.after, outputs.device)], flat.made.targets
+        if targets is not None:
+            scale.note_real(outputs, targets)
 
     def _hardest(self, made: RuleBatch, predict: Run) -> RuleBatch:
         """The tries run with gradients on, as a step may tell its own runs apart by that. Their graphs are dropped."""

@@ -206,12 +206,13 @@ class Demand(w.Tagging):
         return F.mse_loss(outputs, targets)
 
 
-RISING = RuleSet([Rule("up", Always(), Increasing("demand", field="price"))], ["demand"])
+RISING = RuleSet([Rule("up", Always(), Increasing("demand", field="price"), target=0.99)], ["demand"])
 
 
+@pytest.mark.filterwarnings("ignore:Some rules did not reach")
 def test_a_direction_is_trained_at_every_time_step():
     days = torch.stack([row["days"] for row, _ in prices().dataset])
-    fit(module := Demand(), prices(), rules=RISING, callback={"alpha": 0.8, "beta": 0.0}, max_epochs=8)
+    fit(module := Demand(), prices(), rules=RISING, max_epochs=8)
     together, alone, _ = module.net.weight[0]
     assert (together * days + alone > -0.01).float().mean() > 0.8 > (days > -0.01).float().mean() + 0.2
 

@@ -1,5 +1,6 @@
 """Weights that adapt until each rule meets its target, and what training says of that at the end."""
 
+import itertools
 import logging
 import math
 import shutil
@@ -348,6 +349,27 @@ def test_a_regression_learns_its_rules_alike_in_any_unit(task):
 
     torch.testing.assert_close(trained(2.0**17, 2)(TEST), trained(1.0, 2)(TEST), rtol=0, atol=1e-3)
     assert_obeys(trained(2.0**17, 20), 1, -1, 0.1)
+
+
+@pytest.mark.filterwarnings("ignore:Some rules did not reach")
+@pytest.mark.parametrize("noise", [0.0, 0.02])
+@pytest.mark.parametrize("target", [None, 0.99])
+def test_a_regression_that_is_already_fitted_learns_its_rules_too(target, noise):
+    """It starts at y = x0 + x1, and x1 is always 0 in the data. The rule says that y does not grow with x1."""
+    x, model = at(TRAIN, 1, 0), torch.nn.Linear(TRAIN.shape[1], 1)
+    model.weight.data, model.bias.data = (torch.arange(x.shape[1]) < 2).float()[None], torch.zeros(1)
+    y = x[:, :1] + noise * torch.randn(len(x), 1, generator=torch.Generator().manual_seed(0))
+    rules = RuleSet([Rule("down", Always(), Decreasing("y", 1, over=(0, 1)), target=target)], ["y"])
+    rule_loss, optimizer = RuleLoss(rules), torch.optim.SGD(model.parameters(), lr=0.1)
+    batches = RuleLoader(DataLoader(TensorDataset(x[:256], y[:256]), 16), rule_loss)
+    for batch, made in itertools.chain(*[batches] * 12):
+        with rule_loss.watch(model, batch) as step:
+            loss = F.mse_loss(model(batch[0]), batch[1])
+        optimizer.zero_grad()
+        step.total(loss, made, lambda batch: model(batch[0])).backward()
+        optimizer.step()
+        rule_loss.update()
+    assert model.weight[0, 1] < 0.01 and model.weight[0, 0].item() == pytest.approx(1, abs=0.05)
 
 
 def test_a_rule_is_trained_to_its_target_and_no_further():
