@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dfdl import DFDLError, Rule, RuleAugmentDataModule, RuleSet, audit
 from lightning_dfdl.auditing import Audit, audit_predictions, coverage
+from lightning_dfdl.auditing.bounds import _clopper_pearson
 from lightning_dfdl.rules import Always, Unchanged
 from tests.positions import world as w
 from tests.positions.test_outputs import RISING, Demand, prices, shifted
@@ -48,6 +49,17 @@ def test_bounds_count_rows_and_not_pixels():
     (rule,) = audit(lambda x: torch.zeros(len(x), 8, 6).long(), w.images(), w.HORIZON).table.to_dict("records")
     assert (rule["support"], rule["counterfactuals"], rule["adherence"]) == (8, 8, 1)
     assert rule["lower"] == rule["counterfactual_lower"] == pytest.approx(stats.beta.ppf(0.025, 8, 1))
+
+
+@pytest.mark.parametrize("rows", [3, 20, 300])
+@pytest.mark.parametrize(("worse", "better"), [(0, 1), (0, 0.9), (0.02, 1), (0.5, 1), (0.3, 0.6)])
+def test_bounds_hold_for_rows_that_obey_in_part(rows, worse, better):
+    good = np.arange(rows + 1)
+    low, high = np.array([_clopper_pearson(k * better + (rows - k) * worse, rows, 0.05) for k in good]).T
+    for share in np.linspace(0.005, 0.995, 100):
+        truth, chance = share * better + (1 - share) * worse, stats.binom.pmf(good, rows, share)
+        assert chance[low > truth].sum() <= 0.025
+        assert chance[high < truth].sum() <= 0.025
 
 
 def test_examples_mark_the_positions_that_break_the_rule(tmp_path):
