@@ -40,7 +40,7 @@ def test_every_predictor_sees_the_same_noisy_copy_and_several_reasoners_cost_one
     reasoners = {"linear": CARDReasoner(EXAMPLE), "log.costs": CARDReasoner(EXAMPLE.replace(cost="log"))}
     heads = predictors()
     together = certify(CARDPipeline(heads, reasoners).double(), DATA, 0.5, n=500)
-    assert 1200 <= len(heads[0].network.seen().unique(dim=0)) <= len(heads[0].network.seen()) < 1800
+    assert len(heads[0].network.seen().unique(dim=0)) == len(heads[0].network.seen()) == 1200
     assert all(torch.equal(head.network.seen(), heads[0].network.seen()) for head in heads)
     for name, reasoner in reasoners.items():
         assert rows(together[name]) == rows(certify(CARDPipeline(predictors(), reasoner).double(), DATA, 0.5, n=500))

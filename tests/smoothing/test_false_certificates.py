@@ -97,6 +97,8 @@ def test_noise_is_drawn_and_added_in_full_precision(precision):
     certify(coarse, data, 0.5, n=500, trainer=L.Trainer(accelerator="cpu", precision=precision, logger=False))
     assert coarse.counted[-1].dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
     assert torch.equal(coarse.counted[-1], exact.counted[-1].to(coarse.counted[-1].dtype))
+    reduced = [batch for batch in coarse.counted if batch.dtype == coarse.counted[-1].dtype]
+    assert all(any(torch.equal(batch, own.to(batch.dtype)) for batch in reduced) for own in exact.counted)
 
 
 def test_half_precision_examples_get_full_precision_noise():
