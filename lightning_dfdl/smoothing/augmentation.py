@@ -33,7 +33,60 @@ def with_noise(x: Tensor, sigma: float, generator: torch.Generator | None = None
     return noise.normal_(0.0, sigma, generator=generator).add_(x).to(x.dtype)
 
 
-class GaussianNoiseCallback(Callback):
+class NoiseCallback(Callback):
+    """Noise on a batch's inputs for one step, drawn anew for each rank, step and counterfactual batch."""
+
+    def __init__(self, inputs: Selector, validation: bool, seed: int | None) -> None:
+        self.inputs, self.validation = inputs, validation
+        self.seed = None if seed is None else whole_number("seed", seed, least=0)
+        self._swapped: list[tuple[Tensor, Tensor]] = []
+        self._key: tuple[int, ...] = ()  # of the latest draw, and empty while the batch is clean
+
+    def _change(self, batch: Any) -> None:
+        """Put noise on the batch's inputs, drawn by ``_key``, until ``_restore``."""
+        raise NotImplementedError
+
+    def _add_noise(self, batch: Any, *key: int) -> None:
+        self._key = key
+        self._change(batch)
+
+    def _seed(self, *key: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(torch.initial_seed() if self.seed is None else self.seed, spawn_key=key)
+
+    def _point(self, tensor: Tensor, values: Tensor) -> None:
+        # A callback cannot replace the batch, and changing it in place would pile noise up in a data set that hands
+        # out views. So the tensor points at other memory for one step.
+        self._swapped.append((tensor, tensor.data))
+        tensor.data = values.to(tensor.dtype)
+
+    def _restore(self) -> None:
+        self._key = ()
+        while self._swapped:
+            x, clean = self._swapped.pop()
+            x.data = clean
+
+    def _on_counterfactual_batch(self, batch: Any) -> None:
+        if self._key:
+            self._add_noise(batch, *self._key, 1)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._restore()
+        self._add_noise(batch, 0, trainer.global_rank, trainer.current_epoch, batch_idx)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._restore()
+        if self.validation:
+            self._add_noise(batch, 1, trainer.global_rank, dataloader_idx, batch_idx)
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._restore()
+
+    on_train_batch_end = on_validation_batch_end = on_exception
+
+
+class GaussianNoiseCallback(NoiseCallback):
     """Add fresh noise ``sigma * N(0, I)`` to the inputs of every training batch of any LightningModule.
 
     The counterfactuals of a ``DomainFaithfulCallback`` in the same Trainer get noise of their own.
@@ -57,10 +110,8 @@ class GaussianNoiseCallback(Callback):
         validation: bool = False,
         seed: int | None = None,
     ) -> None:
-        self.sigma, self.inputs, self.validation = checked_sigma(sigma), inputs, validation
-        self.seed = None if seed is None else whole_number("seed", seed, least=0)
-        self._swapped: list[tuple[Tensor, Tensor]] = []
-        self._key: tuple[int, ...] = ()
+        self.sigma = checked_sigma(sigma)
+        super().__init__(inputs, validation, seed)
 
     def _select(self, batch: Any) -> Tensor:
         x = pick(batch, "inputs", self.inputs)
@@ -77,34 +128,8 @@ class GaussianNoiseCallback(Callback):
         return x
 
     def _generator(self, device: torch.device, *key: int) -> torch.Generator:
-        sequence = np.random.SeedSequence(torch.initial_seed() if self.seed is None else self.seed, spawn_key=key)
-        return torch.Generator(device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
+        return torch.Generator(device).manual_seed(int(self._seed(*key).generate_state(1, np.uint64)[0]))
 
-    def _add_noise(self, batch: Any, *key: int) -> None:
-        x, self._key = self._select(batch), key
-        # A callback cannot replace the batch, and adding in place would pile noise up in a data set that hands out
-        # views. So the tensor points at other memory for one step.
-        self._swapped.append((x, x.data))
-        x.data = with_noise(x.data, self.sigma, self._generator(x.device, *key))
-
-    def _restore(self, *_: Any, **__: Any) -> None:
-        while self._swapped:
-            x, clean = self._swapped.pop()
-            x.data = clean
-
-    def _on_counterfactual_batch(self, batch: Any) -> None:
-        if self._swapped:  # the step's own batch has noise
-            self._add_noise(batch, *self._key, 1)
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._restore()
-        self._add_noise(batch, 0, trainer.global_rank, trainer.current_epoch, batch_idx)
-
-    def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._restore()
-        if self.validation:
-            self._add_noise(batch, 1, trainer.global_rank, dataloader_idx, batch_idx)
-
-    on_train_batch_end = on_validation_batch_end = on_exception = _restore
+    def _change(self, batch: Any) -> None:
+        x = self._select(batch)
+        self._point(x, with_noise(x.data, self.sigma, self._generator(x.device, *self._key)))

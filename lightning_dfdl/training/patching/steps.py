@@ -99,7 +99,7 @@ class WrappedStep(ABC):
         else:  # Lightning's own hooks only move it, and take long to find that out
             batch = move_data_to_device(self._convert(batch), self.trainer.strategy.root_device)
         for callback in self.trainer.callbacks if noisy else ():
-            if hook := getattr(callback, "_on_counterfactual_batch", None):  # GaussianNoiseCallback has one
+            if hook := getattr(callback, "_on_counterfactual_batch", None):  # the noise callbacks have one
                 hook(batch)
         return batch
 
