@@ -17,7 +17,7 @@ from benchmarks.word_methods import Comparison, Method
 from benchmarks.words import workshop
 from lightning_dfdl._files import replacing, write_text
 from lightning_dfdl.reporting.terminal import print_table
-from lightning_dfdl.smoothing import statistics
+from lightning_dfdl.smoothing.settings import Settings
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.words.data import Sizes, load
 from lightning_dfdl.tasks.words.methods import MAIN
@@ -50,15 +50,10 @@ def votes(comparison: Comparison, ensembles: list[int], n: int) -> dict[str, Ten
 
 def radii(counts: Tensor, labels: Tensor, bound: str) -> pd.Series:
     """Return each word's certified radius, with 0 where the selected class is wrong or nothing is certified."""
-    found = []
+    found, settings = [], Settings(SIGMA, bound=bound)
     for (selecting, counting), label in zip(counts.tolist(), labels.tolist(), strict=True):
         n, hits, rival = sum(counting), counting[label], max(counting[:label] + counting[label + 1 :])
-        if bound == "top":
-            radius = statistics.radius(statistics.lower_bound(hits, n, FAILURE_PROB), SIGMA)
-        else:
-            low = statistics.lower_bound(hits, n, FAILURE_PROB / 2)
-            high = statistics.upper_bound(rival, n, FAILURE_PROB / 2)
-            radius = statistics.runner_up_radius(low, high, SIGMA)
+        radius = settings.radius(hits, rival, n, FAILURE_PROB)
         found.append(max(radius, 0.0) if selecting.index(max(selecting)) == label else 0.0)
     return pd.Series(found)
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from lightning_dfdl.auditing.evidence import Evidence, WorstTries
 from lightning_dfdl.auditing.examples import score_name, severity
+from lightning_dfdl.auditing.preview import SWEEP_POINTS
 from lightning_dfdl.data.drawing import without_lone_points
 from lightning_dfdl.data.records import checksum
 from lightning_dfdl.data.sources import Source, all_dropped
@@ -20,7 +21,6 @@ from lightning_dfdl.rules.counterfactuals import Counterfactual, RowRandom
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints, Predictions
 from lightning_dfdl.rules.terms import Trend
 
-SWEEP_POINTS = 17
 ROWS_WORTH_A_BAR = 2_000
 
 
@@ -81,8 +81,8 @@ class Hunt:
         """Try up to ``limit`` of the rows that are present under each rule. Return the curves of the sweeps."""
         source, maker, chosen, lost = self._source, self._maker, {}, list[str]()
         assert source.index is not None
-        for number, terms in enumerate(self._compiled.terms if limit else ()):
-            if maker.resamples[number] and not any(term.paired for term in terms):
+        for number, paired in enumerate(self._compiled.paired if limit else ()):
+            if maker.resamples[number] and not paired:
                 self._evidence.stands_in.add(number)
             elif maker.possible[number]:
                 rows = source.index.rows_by_rule[number] if maker.needs_match[number] else np.arange(len(present))

@@ -166,7 +166,7 @@ class PositionHunt(Hunt):
     def _measure(self, number: int, rows: list[int], lost: list[str]) -> None:
         marked = (self._marked(number, tries) for row in rows if (tries := self._tries(number, row)).made)
         usable = (own for own in marked if any(made.marks.of_rule(number).any() for made in own[2]))
-        paired = any(term.paired for term in self._compiled.terms[number])
+        paired = self._compiled.paired[number]
         seen: defaultdict[Any, set[int]] = defaultdict(set)
         for group in batches(usable, self._size // (self._hardest + len(self._grids.get(number, ())))):
             said = self._run.predict([own for _, row, made in group for own in ([row] * paired + made)])

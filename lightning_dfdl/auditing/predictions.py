@@ -11,7 +11,7 @@ from lightning_dfdl.auditing.evidence import Evidence, rows_at_once
 from lightning_dfdl.auditing.result import Audit
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.rules.generators import as_rows
-from lightning_dfdl.rules.positions import check_whole_rows
+from lightning_dfdl.rules.positions import as_array, check_whole_rows
 from lightning_dfdl.rules.predictions import Predictions
 from lightning_dfdl.rules.records import plain
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
@@ -116,6 +116,5 @@ def audit_predictions(
 
 def _sliceable(values: Any) -> Any:
     if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        return (values.float() if values.is_floating_point() and values.itemsize < 4 else values).numpy()
+        return as_array(values)
     return values if isinstance(values, np.ndarray) else list(values)

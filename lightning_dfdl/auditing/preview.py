@@ -10,7 +10,7 @@ from lightning_dfdl.rules.counterfactuals import Counterfactuals, Pool
 from lightning_dfdl.rules.ruleset import RuleSet
 
 _TRIES_PER_EXAMPLE = 20
-_SWEEP_POINTS = 17
+SWEEP_POINTS = 17
 
 
 class Sampler:
@@ -32,7 +32,7 @@ class Sampler:
         for place in rng.choice(len(rows), min(len(rows), tries or count * _TRIES_PER_EXAMPLE), replace=False):
             record, where = self._records[rows[place]], f"data row {self._row_numbers[rows[place]]}"
             if number in self._drawing.sweeps:
-                values = self._drawing.sweeps[number].grid(_SWEEP_POINTS).tolist()
+                values = self._drawing.sweeps[number].grid(SWEEP_POINTS).tolist()
                 points, stretches = self._drawing.sweep(number, record, values, where)
                 inside = [point for point, stretch in zip(points, stretches, strict=True) if stretch >= 0]
                 pairs += [(inside[0], inside[-1])] if len(inside) > 1 else []

@@ -68,6 +68,11 @@ class RuleBatch:
         """The same for the real batch."""
         return self.size if self.positions is None else self.positions.real.shape
 
+    @property
+    def real_labels(self) -> Targets | None:
+        """The real batch's labels, whether or not ``mix`` has replaced some."""
+        return self.targets if self.real_targets is None else self.real_targets
+
     def map(self, function: Callable[[Any], Any]) -> "RuleBatch":
         """Return a copy with a function applied to each batch that it holds."""
         recollate = self.recollate

@@ -126,7 +126,7 @@ class RuleLoss(nn.Module):
         self._scaled = np.array(hinged) & space.regression
         self.scale = Scale() if self._scaled.any() else None
         self._reader = OutputReader(space, pooling)
-        self._hints = np.array([rule.level == "hint" for rule in rules])
+        self._hints = rules.compiled.hints
         self._shared = ~self.adapting.adapts & ~self._hints
         self._all_shared, self._any_shared = bool(self._shared.all()), bool(self._shared.any())
         self.has_head = self._any_shared and bool(space.concepts) and (self.beta > 0 or on != "output")
@@ -257,7 +257,7 @@ class RuleLoss(nn.Module):
         total, terms, per_row = own * task, {"task_loss": task}, 1 / (made.size * self._labels)
         if features is not None and self.beta > 0:
             if made.positions is None:
-                targets = made.targets if made.real_targets is None else made.real_targets
+                targets = made.real_labels
                 terms["concept_loss"] = self._concept_cost(features, targets, per_row)
             else:
                 terms["concept_loss"] = added_up(self._concept_cost_at, on_real_rows(made), features) * per_row

@@ -163,7 +163,7 @@ class RuleStep:
 
     def _show_real(self, scale: Scale, made: RuleBatch, predict: Run) -> None:
         outputs = (self.real or self.aside(self._batch, made.real_shape, predict)).scores.values.detach().reshape(-1, 1)
-        targets = made.targets if made.real_targets is None else made.real_targets
+        targets = made.real_labels
         if made.positions is not None:
             flat = flattened(on_real_rows(made))
             outputs, targets = outputs[to_device(flat.after, outputs.device)], flat.made.targets

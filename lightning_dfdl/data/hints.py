@@ -76,7 +76,7 @@ def _weighed(
     matches, none = [pool.index.pairs() for pool in pools], np.zeros(0, dtype=np.int64)
     if labels_of is None:
         return weigh(rules, looked_up_in(none), none, none), [matches]
-    of_hints = np.array([rule.level == "hint" for rule in rules])[matches[0][1]]
+    of_hints = rules.compiled.hints[matches[0][1]]
     rows, numbers = (column[of_hints] for column in matches[0])
     weighing = weigh(rules, labels_of, rows, numbers)
     open_rows, agreeing = ((rows[which], numbers[which]) for which in (~weighing.bears, weighing.agrees))

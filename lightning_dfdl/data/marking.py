@@ -43,7 +43,6 @@ class Marker:
         self.standing_at: Standing | None = None  # where hints vote
         self._rules, self._compiled, self._form = rules, rules.compiled, form
         self._space, self._read = rules.compiled.space, TargetReader(rules.compiled.space)
-        self._paired = [any(term.paired for term in terms) for terms in rules.compiled.terms]
 
     def _numbers(self, sample: Any) -> Any:
         values = numbers_of(self._space, self._form.target(sample))
@@ -168,7 +167,7 @@ class Marker:
         masks = dict(marks.masks)
         if came_from is not None and made.target is None:
             masks = {n: mask & carried(old.live, True) for n, mask in masks.items()}
-        if not self._paired[number]:
+        if not self._compiled.paired[number]:
             return Marked(sample, Marks(marks.live, marks.target, masks), place)
         if came_from is None and (
             self._is_from_a_pool(made, number)

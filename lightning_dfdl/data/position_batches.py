@@ -102,4 +102,4 @@ class MarkedBatch:
             marked = marker.of_rows(samples, [()] * len(samples), [row.place for row in self.rows])
             real = marker.layout(collated(samples), marked)
         tries = [marker.layout(*pair) for pair in zip([made.batch, *made.more], self.tries, strict=True)]
-        made.positions = Positions(tries, before, real, np.array([rule.level == "hint" for rule in rules]))
+        made.positions = Positions(tries, before, real, rules.compiled.hints)

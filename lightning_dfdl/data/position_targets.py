@@ -27,7 +27,7 @@ def per_position(space: OutputSpace, targets: Sequence[Any]) -> bool:
     """Return whether some of these targets hold more than one row's answer."""
     width = 1 if space.regression else len(space.atoms)
     found = (numbers_of(space, target) for target in targets if not _is_names(target) or _are_tags(space, target))
-    return any(values is not None and values.size > 1 and not _is_one_row(space, values, width) for values in found)
+    return any(values is not None and values.size > 1 and not _is_one_row(values, width) for values in found)
 
 
 def _is_names(target: Any) -> bool:
@@ -39,7 +39,7 @@ def _are_tags(space: OutputSpace, names: Sequence[str]) -> bool:
     return space.single and len(set(names)) < len(names)
 
 
-def _is_one_row(space: OutputSpace, values: Any, width: int) -> bool:
+def _is_one_row(values: Any, width: int) -> bool:
     return bool(values.size == width == max(values.shape))
 
 

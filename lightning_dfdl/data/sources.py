@@ -110,7 +110,7 @@ class Source:
             self._checksums = array("I")
             self.index = index_rows(self.rules, self._indexed, len(self.dataset), self.split, self._progress)
             pools.insert(0, Pool(self.index, self._resampled))
-        if self.measuring or all(rule.level != "hint" for rule in self.rules):
+        if self.measuring or not self.rules.compiled.hints.any():
             self.counterfactuals = Counterfactuals(self.rules, pools, measuring=self.measuring)
             return
         self.counterfactuals = WithHints(self.rules, pools, None if self._stream else self.labels_for)
@@ -236,10 +236,9 @@ class Source:
 
     def matches(self, row: int, record: Any) -> list[int]:
         """Return the rules that a row matches, but for those that yield on it."""
-        indexed = self.index is not None and row < len(self.index)
         if (
             self.index is not None
-            and indexed
+            and row < len(self.index)
             and (self.records is not None or self._checksums[row] == checksum(record))
         ):
             return self.index.rules_of(row)
@@ -269,8 +268,10 @@ class Source:
         space = self.rules.compiled.space
         if "-1" not in space.atom_ids or self._stream:
             return None if self._stream else False
-        samples = self._some_samples(len(self.dataset)).values()
-        return minus_one_is_a_label(space, [self.samples.target(sample) for sample in samples])
+        with own_randomness():
+            samples = map(self._sample, range(len(self.dataset)))
+            targets = [self.samples.target(sample) for sample in samples if sample is not None]
+        return minus_one_is_a_label(space, targets)
 
     def read_targets(self, labels: Any) -> Targets:
         """Return some of its samples' labels in one form."""

@@ -42,7 +42,6 @@ class ColumnDrawer:
         self._everywhere = self._drawable & ~np.array(maker.needs_match)
         self._reads_rows = source.measuring or self._compiled.ranked or (self._drawable & ~self._everywhere).any()
         self._tests_original = [only_paired(rule) for rule in self._rules]
-        self._paired = [any(term.paired for term in terms) for terms in self._compiled.terms]
 
     @staticmethod
     def serves(source: Source) -> bool:
@@ -113,7 +112,7 @@ class ColumnDrawer:
         usable = np.ones(len(places), dtype=bool)
         if sweeps or not self._tests_original[number]:
             usable = _given(self._rules[number].when.of_batch(made))[places]  # type: ignore[attr-defined]
-        if self._source.measuring and self._paired[number] and not sweeps and ... not in changes:
+        if self._source.measuring and self._compiled.paired[number] and not sweeps and ... not in changes:
             rows = places % len(real)  # any model predicts a row as it predicts that very row
             usable &= np.any([_given(made.column(f))[places] != _given(real.column(f))[rows] for f in changes], axis=0)
         return usable
@@ -155,6 +154,6 @@ class ColumnDrawer:
                 continue
             if not self._tests_original[number]:
                 kept &= standing[firsts, number][after]
-            if self._paired[number]:
+            if self._compiled.paired[number]:
                 kept &= stands(number, own, kinds[own, -1:], after, kept)
             stretches[own] = kept - 1

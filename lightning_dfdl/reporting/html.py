@@ -73,7 +73,8 @@ def write_report(
     if len(calibration := _together({name: audit.calibration for name, audit in audits.items()})):
         figures["calibration"] = plots.calibration(calibration, list(audits))
     curves = _together({name: audit.curves for name, audit in audits.items()})
-    swept = [name for name in described if len(curves) and name in set(curves["rule"])]
+    drawn = set(curves["rule"]) if len(curves) else set()
+    swept = [name for name in described if name in drawn]
     lowest = judged[last].set_index("rule")["counterfactual_adherence"].reindex(swept).nsmallest(_MOST_CURVES).index
     directions = {
         name: curves[curves["rule"] == name] for name in swept if len(swept) <= _MOST_CURVES or name in lowest

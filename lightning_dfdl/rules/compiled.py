@@ -26,6 +26,8 @@ class CompiledRules:
         terms: Each rule's terms.
         ranks: Each rule's level, where 0 is a must.
         ranked: Whether precedence can matter: there is a must, or there are two levels.
+        paired: Which rules compare a row with its counterfactual.
+        hints: Which rules are hints.
         compares: Which rules train on the outputs for two inputs. ``Unchanged()`` without a target trains on the label.
         placed: The rules that have a ``where``. They meet others position by position, and never row by row.
         companions: For each of those, the others that have the very same generator. One counterfactual serves them all.
@@ -39,6 +41,8 @@ class CompiledRules:
         self.terms = [tuple(term for part in parts(rule) for term in space.terms_of(part)) for rule in rules]
         self.ranks = [LEVELS.index(rule.level) for rule in rules]
         self.ranked = MUST in self.ranks or len(set(self.ranks)) > 1
+        self.paired = [any(term.paired for term in terms) for terms in self.terms]
+        self.hints = np.array([rule.level == "hint" for rule in rules])
         self.compares = np.array(
             [
                 any(term.paired and (term.on_scores or rule.target is not None) for term in terms)
@@ -46,7 +50,7 @@ class CompiledRules:
             ]
         )
         self.placed = frozenset(number for number, rule in enumerate(rules) if rule.where is not None)
-        self.companions = _companions(rules, self.terms)
+        self.companions = _companions(rules, self.paired)
         self._standing: dict[tuple[int, ...], list[int]] = {}
         self._pairs: dict[tuple[int, tuple[int, ...], tuple[int, ...]], bool] = {}
 
@@ -176,10 +180,10 @@ def distinct_rows(matches: Bools) -> tuple[Ints, Ints]:
     return firsts, kinds
 
 
-def _companions(rules: Sequence[Rule], terms: Sequence[Sequence[Term]]) -> dict[int, list[int]]:
+def _companions(rules: Sequence[Rule], paired: Sequence[bool]) -> dict[int, list[int]]:
     groups: dict[int, list[int]] = {}
     for number, rule in enumerate(rules):
-        if rule.where is not None and rule.counterfactual is not None and not any(t.paired for t in terms[number]):
+        if rule.where is not None and rule.counterfactual is not None and not paired[number]:
             groups.setdefault(id(rule.counterfactual), []).append(number)
     return {n: [other for other in group if other != n] for group in groups.values() if len(group) > 1 for n in group}
 

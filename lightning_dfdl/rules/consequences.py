@@ -391,7 +391,6 @@ class NotTogether(Consequence):
         return "never " + " with ".join(self.labels)
 
 
-Part = Consequence
 _One = str | int | Mapping[str, float] | Consequence
 Then = _One | Sequence[_One]
 

@@ -99,7 +99,6 @@ class Counterfactuals:
         self._built_in = [is_built_in(rule.counterfactual) for rule in rules]
         self.reads_target = [reads_target(rule.counterfactual) for rule in rules]
         self._tests_original = [only_paired(rule) for rule in rules]
-        self._paired = [any(term.paired for term in terms) for terms in rules.compiled.terms]
         self.sweeps = {
             number: Sweep(rule, chain.from_iterable(pool.index.swept_values[direction.field] for pool in pools))
             for number, rule in enumerate(rules)
@@ -171,7 +170,7 @@ class Counterfactuals:
                 made = Counterfactual(new.record, target=new.target, positions=new.positions)
         if made.record is None:
             return None
-        if self._measuring and self._paired[number] and same(made.record, record):
+        if self._measuring and self._compiled.paired[number] and same(made.record, record):
             return None  # any model predicts a row as it predicts that very row
         made_from = f"the counterfactual that rule {rule.name!r} made of {where}"
         if not (self._tests_original[number] or holds(rule, made.record, made_from)):
@@ -181,7 +180,7 @@ class Counterfactuals:
             return made
         after = self.standing(made.record, made_from)
         stands = self._tests_original[number] or number in after
-        if stands and self._paired[number]:
+        if stands and self._compiled.paired[number]:
             stands = self._compiled.pair_stands(number, self.standing(record, where), after, made_from)
         return made._replace(overruled=not stands)
 

@@ -159,7 +159,7 @@ def weigh(rules: RuleSet, labels_of: LabelReader, rows: Ints, numbers: Ints) -> 
     chance = np.array([0.5 if claim is None else claim.chance for claim in claims])
     precision = (agreeing + PRIOR_LABELS * _sound_mean(chance)) / (labelled + PRIOR_LABELS)
     judged = np.array([claim is not None for claim in claims])
-    hints = judged & np.array([rule.level == "hint" for rule in rules])
+    hints = judged & rules.compiled.hints
     found = evidence(agreeing, labelled, chance)
     alone = expit(found + logit(SOUND_RULE))
     sound = np.where(hints, alone * soundness_of_set(found[hints]), alone)

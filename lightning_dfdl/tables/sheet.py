@@ -92,12 +92,12 @@ class Sheet:
 
     def find(self, name: str) -> int | None:
         """Return the place of a column. Its exact name wins over another spelling."""
-        for names, wanted in ((self.columns, name), ([key(column) for column in self.columns], key(name))):
-            if names.count(wanted) > 1:
-                raise DataError(f"{self.path} has two columns named {name!r}. Rename or remove one.")
-            if wanted in names:
-                return names.index(wanted)
-        return None
+        names, wanted = self.columns, name
+        if name not in names:
+            names, wanted = [key(column) for column in names], key(name)
+        if names.count(wanted) > 1:
+            raise DataError(f"{self.path} has two columns named {name!r}. Rename or remove one.")
+        return names.index(wanted) if wanted in names else None
 
     def require(self, names: Iterable[str]) -> None:
         """Refuse a table that lacks some of these columns."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Names = str | tuple[str, ...]  # a column, or the names that it goes by
 PROBLEMS_SHOWN = 50
+_NO_NUMBER = {*NO_VALUE, "none"}
 
 
 def _each(names: Names) -> tuple[str, ...]:
@@ -107,7 +108,7 @@ class Table:
 
     def as_numbers(self, place: int) -> dict[str, float] | None:
         """Return each text's number if the column holds numbers alone. A leading zero makes it one of codes."""
-        texts = [text for text in dict.fromkeys(self.texts(place)) if text.casefold() not in {*NO_VALUE, "none"}]
+        texts = [text for text in dict.fromkeys(self.texts(place)) if text.casefold() not in _NO_NUMBER]
         with suppress(DataError):
             return None if not texts or any(map(is_padded, texts)) else {text: self.number(text) for text in texts}
         return None

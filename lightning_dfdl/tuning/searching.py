@@ -109,7 +109,8 @@ def search(
     )
     space = _space(params or {}, first, max_alpha)
     make_callback = partial(_callback, rules, schedule, callback_kwargs)
-    make_callback(first["alpha"], first["beta"], ())  # a mistake in its arguments shows before any training
+    # Made now, so that a mistake in its arguments shows before any training.
+    left_out = sorted(make_callback(first["alpha"], first["beta"], ()).without)
     data = datamodule if isinstance(datamodule, RuleAugmentDataModule) else RuleAugmentDataModule(datamodule, rules)
     augmenter = augmenter_of(data)
     assert augmenter is not None
@@ -119,7 +120,7 @@ def search(
     identity: dict[str, Any] = {"rules": rules.fingerprint, "seeds": seeds, "params": sorted(params or {})}
     identity |= {"on": callback_kwargs.get("on", "both"), "mix": float(augmenter.mix), "schedule": digest(schedule)}
     identity |= {name: trainer_kwargs.get(name) for name in ("max_epochs", "max_steps")}
-    if left_out := sorted(make_callback(0.0, 0.0, ()).without):
+    if left_out:
         identity["rules"] = without(rules, left_out).fingerprint
     studies: list[SharedStudy] = []  # rank 0 alone has one
 

@@ -48,6 +48,11 @@ def values(text: str, *, decimal_comma: bool) -> list[str]:
     return items(text)
 
 
+def in_quotes(text: str) -> str:
+    """Put quotes around a text, and double its own."""
+    return '"' + text.replace('"', '""') + '"'
+
+
 def quoted(item: object, special: str = rf"[,;|/:=\n\r{COMMAS}]") -> str:
     """Put quotes around an item if it would not be read back whole."""
     text = str(item)
@@ -57,7 +62,7 @@ def quoted(item: object, special: str = rf"[,;|/:=\n\r{COMMAS}]") -> str:
         and not re.search('["\u201c\u201e]', text)
         and not re.search(special, text, re.IGNORECASE)
     )
-    return text if plain else '"' + text.replace('"', '""') + '"'
+    return text if plain else in_quotes(text)
 
 
 def joined(members: Iterable[object]) -> str:

@@ -116,7 +116,7 @@ class TrainingStep(WrappedStep):
         if watched.real is not None and watched.real.scores.space.regression and made.size > 1 and not made.positions:
             self.last_rows = (
                 watched.real.scores.values.detach(),
-                made.targets if made.real_targets is None else made.real_targets,
+                made.real_labels,
             )
         self._keep(watched.terms)
         return total

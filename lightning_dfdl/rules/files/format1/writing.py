@@ -32,8 +32,8 @@ def _outcomes(rule: Rule) -> dict[str, str]:
 
 def rows_of(rule: Rule, remarks: Mapping[str, str]) -> list[dict[str, str]]:
     """Return a rule's rows, or raise ``RuleError`` if format 1 cannot hold it."""
-    if rule.level != "should" or rule.target is not None or getattr(rule, "where", None) is not None:
-        raise RuleError("format 1 has no levels, targets or positions")
+    if rule.level != "should" or rule.target is not None:
+        raise RuleError("format 1 has no levels or targets")
     shared = {
         "name": rule.name,
         **matcher_cells(rule.when),

@@ -168,8 +168,6 @@ def _fixes_every_value(when: Any) -> bool:
 
 def row_of(rule: Rule, *, regression: bool) -> dict[str, str]:
     """Return a rule's cells, without its source and notes."""
-    if getattr(rule, "where", None) is not None:
-        raise RuleError("its `where` is a function")
     (when, unless), writer = exception_of(rule.when), WhenWriter()
     default = default_generator(rule.when, parts(rule), rule.level)
     invariant = any(isinstance(part, Unchanged) for part in parts(rule))

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from lightning_dfdl.errors import DFDLError, RuleError
-from lightning_dfdl.rules.files.words import COMMAS, QUOTED, unquoted
+from lightning_dfdl.rules.files.words import COMMAS, QUOTED, in_quotes, unquoted
 from lightning_dfdl.tables.numbers import parse_number
 
 MAX_NESTING = 50
@@ -177,7 +177,7 @@ class Grammar:
         bare = (
             _BARE.fullmatch(text) and text.casefold() not in self.keywords and (numeric or _kind_of(text) != "NUMBER")
         )
-        return text if bare and not text.startswith("%") else '"' + text.replace('"', '""') + '"'
+        return text if bare and not text.startswith("%") else in_quotes(text)
 
 
 def _node(tree: Any) -> _Node:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_dfdl.errors import RuleError
 from lightning_dfdl.rules.files.format2.syntax import number_text
 from lightning_dfdl.rules.files.format2.when import FLIPPED, GRAMMAR, NO_VALUE, RECORD
+from lightning_dfdl.rules.files.words import in_quotes
 from lightning_dfdl.rules.matchers import (
     Always,
     And,
@@ -46,7 +47,7 @@ def _value_text(value: Any) -> str:
         raise RuleError(f"a cell has no words for the value {value!r}")
     text = str(value)
     literal = text.casefold() in NO_VALUE or "%" in text or date_in(text)
-    return '"' + text.replace('"', '""') + '"' if literal else GRAMMAR.quoted(text)
+    return in_quotes(text) if literal else GRAMMAR.quoted(text)
 
 
 def _bound_text(bound: Any) -> str:
@@ -131,7 +132,7 @@ class WhenWriter:
         if kind is Missing:
             return field, "is empty", ""
         if kind is Regex:
-            return field, "matches", '"' + leaf.pattern.replace('"', '""') + '"'
+            return field, "matches", in_quotes(leaf.pattern)
         if kind in (Equals, OneOf):
             return field, "=" if kind is Equals else "in", ", ".join(map(_value_text, leaf.values))
         verb, listed = ("contains", leaf.words) if kind is Contains else ("starts with", leaf.prefixes)
