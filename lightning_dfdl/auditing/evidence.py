@@ -84,6 +84,11 @@ class Evidence:
         self.stands_in: set[int] = set()
         self.overruled = np.zeros(len(rules), dtype=np.int64)
 
+    @property
+    def guards(self) -> bool:
+        """Whether the guard's effect is measured."""
+        return self._guard is not None
+
     def _by_group(self, rows: Sequence[int]) -> Iterator[tuple[_Counts, Ints]]:
         """Yield the counts of all rows and of each group among these, with the places of its rows."""
         yield self._groups[None], np.arange(len(rows))
@@ -92,14 +97,23 @@ class Evidence:
             yield from ((self._groups[name], np.flatnonzero(names == name)) for name in set(names))
 
     def add_real(
-        self, rows: list[int], matched: list[list[int]], said: Predictions, targets: Targets, groups: Any = None
+        self,
+        rows: list[int],
+        matched: list[list[int]],
+        said: Predictions,
+        targets: Targets,
+        groups: Any = None,
+        records: list[Any] | None = None,
     ) -> None:
-        """Count real rows, given the rules that stand on each, and each one's group if there are groups."""
+        """Count real rows, given the rules that stand on each, and each one's group if there are groups.
+
+        The guard reads ``records``, those that were predicted, since a random transform gives others at each reading.
+        """
         self._rows += len(rows)
         self._scored &= said.scored
         self._task.add(said, targets)
         if self._guard:
-            self._guard.add(said, targets, list(map(self._record, rows)))
+            self._guard.add(said, targets, records or list(map(self._record, rows)))
         if groups is not None:
             self._group_of.update(zip(rows, (str(plain(group)) for group in groups), strict=True))
         places = np.repeat(np.arange(len(rows)), list(map(len, matched)))

@@ -132,10 +132,9 @@ def audit(
         assert source.index is not None
         run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, source.record, guard)
         if source.by_position and pooling is None:
-            if sigma is not None or guard:
-                raise SetupError(
-                    f"{'guard' if guard else 'sigma'}= needs one answer a row, and not one a position. Leave it out."
-                )
+            if certifies or guard:
+                asked = "guard" if guard else "sigma" if sigma is not None else "noise"
+                raise SetupError(f"{asked}= needs one answer a row, and not one a position. Leave it out.")
             evidence = PositionEvidence(rules, len(dataset), examples, source.record, guard)
             each = PositionRun(source, loader.collate_fn, run.size, caller)
             present = each.on_real_rows(evidence, run.samples(), by)
@@ -241,8 +240,8 @@ class _Run:
                 if found := {row: sample for row, sample in enumerate(batch, number * self.size) if sample is not None}:
                     yield found
 
-    def _predicted(self, group_of: Any) -> Iterator[tuple[Predictions, list[tuple[int, list[int], Any, Any]]]]:
-        """Yield each batch's predictions, and each of its rows with its rules, its label and its group."""
+    def _predicted(self, group_of: Any, keep: bool) -> Iterator[tuple[Predictions, list[tuple[Any, ...]]]]:
+        """Yield each batch's predictions, and each row with its rules, label, group and, to ``keep``, its record."""
         source = self._source
         if source.by_position:
             self._caller.reader.pool.warn()
@@ -253,19 +252,22 @@ class _Run:
                     source.record(row, sample),
                     None if source.by_position else source.samples.target(sample),
                 )
-                rows.append((row, source.matches(row, record), label, group_of and group_of(row, record)))
+                group = group_of and group_of(row, record)
+                rows.append((row, source.matches(row, record), label, group, record if keep else None))
             yield self.predict(list(samples.values())), rows
 
     def on_real_rows(self, evidence: Evidence, group_of: Any) -> Bools:
         """Count the real rows, and return which of them the data set has."""
         space, present = self._source.rules.compiled.space, np.zeros(len(self._source.dataset), dtype=bool)
-        for some in batches(self._predicted(group_of), rows_at_once(space) // self.size):
-            rows, matched, labels, groups = map(list, zip(*(row for _, own in some for row in own), strict=True))
+        for some in batches(self._predicted(group_of, evidence.guards), rows_at_once(space) // self.size):
+            rows, matched, labels, groups, records = map(
+                list, zip(*(row for _, own in some for row in own), strict=True)
+            )
             if self._caller.predicts_labels:
                 targets = read_targets(space, by_name(space, labels))
             else:
                 targets = self._source.read_targets(labels)
-            evidence.add_real(rows, matched, _joined([said for said, _ in some]), targets, group_of and groups)
+            evidence.add_real(rows, matched, _joined([said for said, _ in some]), targets, group_of and groups, records)
             present[rows] = True
         if not present.any():
             raise DataError("Every sample of the loader is None. Give it at least one row.")

@@ -190,6 +190,7 @@ def _check_logits(main: nn.Module, x: Tensor, classes: int) -> None:
 def _train(learner: AttributeLearner, batches: Any, sigma: float, options: dict[str, Any]) -> Any:
     """Train under noise, and return the strategy that did it."""
     theirs = copy.deepcopy(options.get("callbacks") or [])
+    theirs = theirs if isinstance(theirs, list | tuple) else [theirs]
     noise = [] if any(isinstance(one, GaussianNoiseCallback) for one in theirs) else [GaussianNoiseCallback(sigma)]
     trainer = cluster_trainer(**options | {"callbacks": [*theirs, *noise]})
     with warnings.catch_warnings():

@@ -117,7 +117,8 @@ def check_against(rules: RuleSet, table: DataTable, seed: int) -> tuple[int, int
         for rule in rules
         for value, column, values in table.absent_values(rule)
     )
-    search, sampler = Contradictions(rules), Sampler(rules, table.records, table.numbers, seed)
+    search = Contradictions(rules)
     warnings += _warn(map(_told, search.on_rows(table.records, table.numbers)), "Conflict")
+    sampler = Sampler(rules, table.records, table.numbers, seed)  # it refuses a row on which musts conflict
     warnings += _warn(map(_told, search.on_counterfactuals(sampler)), "Conflict")
     return warnings, 0 if weighing is None else len(weighing.refuted)

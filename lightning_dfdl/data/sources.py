@@ -218,6 +218,7 @@ class Source:
                 )
             return False
         if len(self.dataset) != len(self.index) or self._changed(self._checksums.__getitem__):
+            vars(self).pop("labels_are_names", None)
             self._index()
             return True
         return False

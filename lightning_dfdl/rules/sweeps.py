@@ -20,7 +20,8 @@ def numbers_in(rule: Rule, record: Any, where: object) -> list[float]:
     assert direction is not None
     try:
         found = items(read_field(record, direction.field))
-        return [float(item) for item in found if not (isinstance(item, str) and item.casefold() in MISSING_NUMBERS)]
+        given = (item for item in found if not (isinstance(item, str) and item.strip().casefold() in MISSING_NUMBERS))
+        return list(map(float, given))
     except (RuleError, TypeError, ValueError) as error:
         cause = (
             error if isinstance(error, RuleError) else RuleError(f"{direction.field!r} has to hold numbers: {error}.")

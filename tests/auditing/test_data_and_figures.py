@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_dfdl import AnyOf, DFDLError, Never, Rule, RuleSet, Unchanged, audit
 from lightning_dfdl.auditing import Audit, audit_predictions, coverage, task
 from lightning_dfdl.rules import Always, AtLeast, Between, Increasing, SetField
+from lightning_dfdl.rules.sweeps import numbers_in
 from tests.auditing.test_audit import RULES, Sign, X, Y, sign_audit
 
 STORED = Path(__file__).parents[1] / "api" / "stored"
@@ -160,3 +161,23 @@ def test_both_stored_formats_open_whole():
     assert all(len(frame) for frame in (second.curves, second.calibration, second.examples, second.by_group))
     second.to_html("report.html", before=first)
     first.to_html("report.html", before=second)
+
+
+def test_the_guard_judges_the_record_that_was_predicted():
+    class Drawn(torch.utils.data.Dataset):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, row):
+            return torch.randn(1), 0
+
+    rules = RuleSet([Rule("sign", Between(low=0, field=0), "b", level="must")], ["a", "b"])
+    result = audit(lambda x: 100 * x[:, 0], DataLoader(Drawn(), 16), rules, guard=True)
+    assert result.guarded["decisions changed"] == 0
+
+
+@pytest.mark.parametrize("empty", ["", " ", " NA"])
+def test_a_direction_takes_padded_text_for_no_value(empty):
+    rule = Rule("older", Always(), Increasing("b", "age"))
+    assert numbers_in(rule, {"age": empty}, "row 0") == []
+    assert numbers_in(rule, {"age": " 7"}, "row 0") == [7]

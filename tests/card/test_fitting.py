@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -133,3 +134,11 @@ def test_mistakes(change, message):
     arguments = {"main": main_predictor(), "attributes": TRUE, "train": examples(8), "val": examples(8), "sigma": 0.5}
     with pytest.raises(DFDLError, match=message):
         fit_pipeline(**arguments | QUIET | change)
+
+
+def test_one_callback_needs_no_list():
+    epochs = []
+    counting = LambdaCallback(on_train_epoch_end=lambda trainer, module: epochs.append(trainer.current_epoch))
+    options = QUIET | {"trainer_kwargs": {"enable_progress_bar": False, "callbacks": counting}}
+    fit_pipeline(main_predictor(), TRUE, examples(1024), examples(60), 0.5, **options)
+    assert epochs == [0, 1, 2]

@@ -152,3 +152,8 @@ def test_the_loans_sheet_from_check_to_report(dfdl):
     assert before[musts].max() < 0.7 < after[musts].min()
     dfdl("report", "after.json", "--before", "before.json")
     assert "long loans" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_musts_that_conflict_on_real_rows_are_counted_before_the_error(checked):
+    printed = checked(MEETING.format("must", "must"), data=ADULTS + "9,900,F,approve", status=2)
+    assert "disagree on 20% of the rows (1). Such a row stops training" in printed

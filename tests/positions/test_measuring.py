@@ -11,6 +11,7 @@ from lightning_dfdl import DFDLError, Rule, RuleAugmentDataModule, RuleSet, audi
 from lightning_dfdl.auditing import Audit, audit_predictions, coverage
 from lightning_dfdl.auditing.bounds import _clopper_pearson
 from lightning_dfdl.rules import Always, Unchanged
+from lightning_dfdl.smoothing import Deletion
 from tests.positions import world as w
 from tests.positions.test_outputs import RISING, Demand, prices, shifted
 from tests.training.world import plugin, trainer
@@ -133,3 +134,9 @@ def test_data_without_labels_needs_only_where():
 def test_what_reads_one_answer_a_row_refuses_by_name(call):
     with pytest.raises(DFDLError, match="'horizon' picks positions"):
         call()
+
+
+def test_deletions_are_refused_for_a_tagger_without_where():
+    rules = RuleSet([Rule("all", Always(), w.TAGS[0])], w.TAGS)
+    with pytest.raises(DFDLError, match="noise= needs one answer a row"):
+        audit(w.Tagger(), w.tagged(), rules, noise=Deletion(0.5, padding=0))

@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision.transforms import v2
 
 from lightning_dfdl import DFDLError, DFDLWarning, Rule, RuleAugmentDataModule, RuleLoader, RuleSet, audit
-from lightning_dfdl.rules import Between, Equals, SetField
+from lightning_dfdl.data.samples import SampleFormat
+from lightning_dfdl.data.sources import Source
+from lightning_dfdl.rules import Always, Between, Equals, SetField
 from tests.training.world import (
     RULES,
     Plain,
@@ -241,3 +243,12 @@ def test_a_dataset_dict_is_records_for_both_splits():
     fit(modules[0], rules=rules, wrap={"records": records, "encode_batch": lambda frame: frame, "val": loader()})
     fit(modules[1], rules=plain, wrap={"val": loader()})
     assert_same(*modules)
+
+
+def test_minus_one_is_judged_again_when_the_rows_change():
+    rules = RuleSet([Rule("all", Always(), "1")], ["-1", "1"])
+    rows = [(torch.zeros(1), 1)] * 4
+    source = Source(rules, rows, "training", SampleFormat(None, None, None, None))
+    assert not source.labels_are_names
+    rows.append((torch.ones(1), -1))
+    assert source.refresh() and source.labels_are_names
