@@ -109,7 +109,7 @@ class Guard:
         *,
         inputs: Any = None,
         outputs: Outputs | None = None,
-        first_row: int = 0,
+        row_numbers: Sequence[int] | None = None,
     ) -> Decided:
         """Return decisions that obey every must. A row that already obeys keeps its scores bit for bit.
 
@@ -121,7 +121,7 @@ class Guard:
             inputs: What each ``where`` reads, and whose ``attention_mask`` marks padding. Defaults to the records.
             outputs: The kind of the scores, in place of the rule set's. If neither says, and the scores do not show it,
                 an answer that depends on the kind is an error.
-            first_row: The number by which an error calls the first row.
+            row_numbers: What an error calls each row. By default, its place in the batch.
 
         Raises:
             DataError: A row has no safe answer, and ``on_failure`` is ``"raise"``.
@@ -130,7 +130,7 @@ class Guard:
         inputs = records if inputs is None and not hasattr(records, "columns") else inputs
         given = self.read(scores, inputs)
         matches, unreadable = self.conditions.match(records, given.rows)
-        return self.decide(given, matches, unreadable, records, inputs, outputs, first_row)
+        return self.decide(given, matches, unreadable, records, inputs, outputs, row_numbers)
 
     def wrap(
         self,
@@ -186,10 +186,12 @@ class Guard:
         records: Any,
         inputs: Any,
         outputs: Outputs | None,
-        first_row: int = 0,
+        row_numbers: Sequence[int] | None = None,
     ) -> Decided:
         """The last step of ``apply``, given the (rows, musts) matches and what is wrong with any row's record."""
-        self._fail(unreadable, first_row)
+        if row_numbers is not None and len(row_numbers) != given.rows:
+            raise SetupError(f"There are {len(row_numbers)} row_numbers for {given.rows} rows. Give one for each.")
+        self._fail(unreadable, row_numbers)
         padding, size = padding_of(inputs, given.rows, given.grid), math.prod(given.grid)
         failed = np.zeros(given.rows, dtype=bool)
         failed[list(unreadable)] = True
@@ -198,7 +200,7 @@ class Guard:
         forms, (after, changed, failures) = self._enforce(given, matches, skipped, outputs)
         case = Case(self.rules, self.musts, given.grid, forms, given.values, after, matches)
         problems = case.problems(failures, self.time_limit) | unreadable if failures.any() else unreadable
-        self._fail(problems, first_row)
+        self._fail(problems, row_numbers)
         with np.errstate(invalid="ignore"):
             predictions = self.enforcer.decisions(NUMPY, after, forms[0])
         predictions = predictions.astype(np.float64 if self.space.regression else np.int64)
@@ -253,11 +255,12 @@ class Guard:
                 raise SetupError(IN_DOUBT)
         return forms, results[0]
 
-    def _fail(self, problems: dict[int, str], first_row: int) -> None:
+    def _fail(self, problems: dict[int, str], row_numbers: Sequence[int] | None) -> None:
         if problems and self.on_failure == "raise":
             row = min(problems)
+            number = row if row_numbers is None else row_numbers[row]
             raise DataError(
-                f"The guard has no answer for row {first_row + row}. {problems[row]} "
+                f"The guard has no answer for row {number}. {problems[row]} "
                 "To go on without such rows, pass on_failure='abstain'."
             )
 

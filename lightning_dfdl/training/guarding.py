@@ -13,6 +13,8 @@ from lightning_dfdl.serving import Decided, Guard
 from lightning_dfdl.serving.ending import scores_of, watched
 from lightning_dfdl.serving.scores import shows_logits
 
+_NO_BATCH = None, None, None
+
 
 class GuardCallback(Callback):
     """Makes ``trainer.predict`` return a ``Decided`` for each batch, in place of the scores of ``predict_step``.
@@ -39,10 +41,10 @@ class GuardCallback(Callback):
         self._patch: ExitStack | None = None
         self._outputs: Any = None
         self._seen = 0
-        self._batch: tuple[Any, Any] = None, None
+        self._batch: tuple[Any, Any, list[Any] | None] = _NO_BATCH
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_patch": None, "_batch": (None, None)}
+        return {**vars(self), "_patch": None, "_batch": _NO_BATCH}
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         self._restore()
@@ -59,11 +61,14 @@ class GuardCallback(Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         inputs = records = batch[0] if isinstance(batch, list | tuple) and not isinstance(batch[0], str) else batch
+        loaders = trainer.predict_dataloaders
+        loader = loaders[0] if isinstance(loaders, list | tuple) and len(loaders) == 1 else loaders
+        rows = _rows_drawn(loader, batch_idx)
         if callable(self._records):
             records = self._records(batch)
         elif self._records is not None:
-            records = _rows_of(self._records, trainer.predict_dataloaders, batch_idx)
-        self._batch = _copied(records), inputs
+            records = _records_of(self._records, loader, rows)
+        self._batch = _copied(records), inputs, rows
 
     def _decide(self, step: Callable[[], Any]) -> Decided:
         if self._seen:
@@ -72,8 +77,9 @@ class GuardCallback(Callback):
             scores, self._outputs = watched(step, self.guard.space)
         if self._outputs is None and shows_logits(scores.detach().cpu().double().numpy()):
             self._outputs = "logits"
-        (records, inputs), scores = self._batch, scores if scores.ndim else scores[None]
-        decided = self.guard.apply(scores, records, inputs=inputs, outputs=self._outputs, first_row=self._seen)
+        (records, inputs, rows), scores = self._batch, scores if scores.ndim else scores[None]
+        numbers = rows if rows and len(rows) == len(scores) else range(self._seen, self._seen + len(scores))
+        decided = self.guard.apply(scores, records, inputs=inputs, outputs=self._outputs, row_numbers=numbers)
         self._seen += len(decided)
         return decided
 
@@ -86,7 +92,7 @@ class GuardCallback(Callback):
     def _restore(self) -> None:
         if self._patch is not None:
             self._patch.close()
-        self._patch, self._batch = None, (None, None)
+        self._patch, self._batch = None, _NO_BATCH
 
 
 def _copied(records: Any) -> Any:
@@ -96,18 +102,21 @@ def _copied(records: Any) -> Any:
     return records.clone() if hasattr(records, "clone") else records
 
 
-def _rows_of(records: Any, loaders: Any, batch_idx: int) -> Any:
-    """Return a batch's records, by the rows that Lightning notes its sampler drew, on any rank."""
-    loader = loaders[0] if isinstance(loaders, list | tuple) and len(loaders) == 1 else loaders
+def _rows_drawn(loader: Any, batch_idx: int) -> list[Any] | None:
+    """Return a batch's rows in the data set, which Lightning notes as its sampler draws them, on any rank."""
     drawn = getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)
-    if not drawn or not getattr(loader, "in_order", True):
+    return list(drawn[batch_idx]) if drawn and getattr(loader, "in_order", True) else None
+
+
+def _records_of(records: Any, loader: Any, drawn: list[Any] | None) -> Any:
+    if drawn is None:
         raise SetupError(
             "records= as a table needs one DataLoader that reads a data set by index, and in order. "
             "Pass a function instead: records=lambda batch: ..."
         )
     if len(records) != len(loader.dataset):
         raise SetupError(f"There are {len(records)} records for {len(loader.dataset)} rows. Give one for each row.")
-    rows = [int(row) for row in drawn[batch_idx]]
+    rows = [int(row) for row in drawn]
     if hasattr(records, "iloc"):
         return records.iloc[rows]
     return records[rows] if hasattr(records, "ndim") else [records[row] for row in rows]
