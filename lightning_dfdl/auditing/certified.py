@@ -130,7 +130,8 @@ def certify_adherence(
     ``certify`` abstains. Counting the noisy predictions that fall anywhere in the allowed set would give larger radii,
     but would not bound the smoothed prediction: a forbidden class can still beat each allowed one.
 
-    A rule is matched on the row as it is. Each row's radius is wrong with probability at most ``failure_prob``.
+    A rule is matched on the row as it is, and a data set that transforms at random is read once and held in memory.
+    Each row's radius is wrong with probability at most ``failure_prob``.
 
     Args:
         model: From a batch of inputs to (rows, labels) logits or probabilities, or one column for two labels.
@@ -159,6 +160,10 @@ def certify_adherence(
     source = Source(rules, dataset, "certified", samples, records)
     if source.index is None:
         raise SetupError("Certifying needs a map-style data set. Read the stream into a list first.")
+    if records is None and source.transforms_at_random():  # what is certified has to be what was matched
+        with own_randomness():
+            source = Source(rules, [dataset[row] for row in range(len(dataset))], "certified", samples)
+        assert source.index is not None
     rows, numbers = source.index.pairs()
     if records is not None:  # a record matches even where the data set has None for its sample
         present = np.isin(rows, [row for row in np.unique(rows).tolist() if dataset[row] is not None])

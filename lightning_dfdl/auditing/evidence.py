@@ -61,7 +61,7 @@ class _Counts:
 
 
 class Evidence:
-    """All that an audit has seen. ``record`` returns a row's record, for the examples and the guard.
+    """All that an audit has seen.
 
     Attributes:
         stands_in: The rules that only resample. Drawing their real rows again would be no new evidence.
@@ -70,8 +70,8 @@ class Evidence:
 
     count_type: Any = np.int64
 
-    def __init__(self, rules: RuleSet, rows: int, examples: int, record: Callable[[int], Any], guard: bool) -> None:
-        self._rules, self._space, self._tally, self._record = rules, rules.compiled.space, Tally(rules), record
+    def __init__(self, rules: RuleSet, rows: int, examples: int, guard: bool) -> None:
+        self._rules, self._space, self._tally = rules, rules.compiled.space, Tally(rules)
         self._groups: defaultdict[str | None, _Counts] = defaultdict(
             lambda: _Counts(self._tally, len(self._space.atoms), self.count_type)
         )
@@ -85,9 +85,9 @@ class Evidence:
         self.overruled = np.zeros(len(rules), dtype=np.int64)
 
     @property
-    def guards(self) -> bool:
-        """Whether the guard's effect is measured."""
-        return self._guard is not None
+    def reads_records(self) -> bool:
+        """Whether ``add_real`` needs the records: for the guard, or for the examples."""
+        return self._guard is not None or self.worst.count > 0
 
     def _by_group(self, rows: Sequence[int]) -> Iterator[tuple[_Counts, Ints]]:
         """Yield the counts of all rows and of each group among these, with the places of its rows."""
@@ -102,18 +102,18 @@ class Evidence:
         matched: list[list[int]],
         said: Predictions,
         targets: Targets,
-        groups: Any = None,
-        records: list[Any] | None = None,
+        groups: Any,
+        records: list[Any],
     ) -> None:
         """Count real rows, given the rules that stand on each, and each one's group if there are groups.
 
-        The guard reads ``records``, those that were predicted, since a random transform gives others at each reading.
+        ``records`` are those that were predicted, since a random transform gives others at each reading.
         """
         self._rows += len(rows)
         self._scored &= said.scored
         self._task.add(said, targets)
         if self._guard:
-            self._guard.add(said, targets, records or list(map(self._record, rows)))
+            self._guard.add(said, targets, records)
         if groups is not None:
             self._group_of.update(zip(rows, (str(plain(group)) for group in groups), strict=True))
         places = np.repeat(np.arange(len(rows)), list(map(len, matched)))
@@ -127,10 +127,12 @@ class Evidence:
             counts.predicted += sparse.csr_array((np.ones(own.sum()), pairs), (len(rows), len(self._rules))).T @ on
         for number in np.unique(numbers).tolist() if self.worst.count else ():
             if terms := measurable(self._tally.terms[number], scored=said.scored, paired=False):
-                self._keep_rows(number, terms, np.array(rows)[own := places[numbers == number]], said.take(own))
+                self._keep_rows(number, terms, places[numbers == number], rows, said, records)
 
-    def _keep_rows(self, number: int, terms: tuple[Term, ...], rows: Ints, said: Predictions) -> None:
-        self.worst.add(number, terms, rows, said, None, lambda place: (self._record(int(rows[place])), None))
+    def _keep_rows(
+        self, number: int, terms: tuple[Term, ...], own: Ints, rows: list[int], said: Predictions, records: list[Any]
+    ) -> None:
+        self.worst.add(number, terms, np.array(rows)[own], said.take(own), None, lambda n: (records[own[n]], None))
 
     def add_counterfactuals(self, number: int, found: Iterable[WorstTries]) -> None:
         """Count all of one rule's counterfactuals. A row is distinct if one of its tries was not seen before."""

@@ -104,6 +104,8 @@ class Hunt:
     def _tries(self, number: int, row: int) -> Tries:
         sample, rng, where = self._source.dataset[row], self._random.at(0, row, number), f"audited row {row}"
         record, values, stretches = self._source.record(row, sample), None, None
+        if self._maker.needs_match[number] and number not in self._source.matches(row, record):
+            return Tries(row, sample, record, [])  # a random transform has taken this reading out of the rule's rows
         if number in self._grids:
             values = self._grids[number]
             if self._hardest > 1:  # evenly spaced, and shifted anew for each row, so that no dip can hide from all

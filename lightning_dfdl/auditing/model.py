@@ -1,6 +1,7 @@
 """Auditing a model: its predictions on real rows, and on each rule's counterfactuals."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,11 +20,11 @@ from lightning_dfdl.auditing.evidence import Evidence, rows_at_once
 from lightning_dfdl.auditing.hunting import ROWS_WORTH_A_BAR, Hunt, batches
 from lightning_dfdl.auditing.positions import PositionEvidence, PositionHunt, PositionRun
 from lightning_dfdl.auditing.result import Audit
-from lightning_dfdl.core.containers import shallow
+from lightning_dfdl.core.containers import leaves, shallow
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.core.outputs import OutputReader
 from lightning_dfdl.core.pooling import Pooling, check_pooling
-from lightning_dfdl.data.loading import check_loader
+from lightning_dfdl.data.loading import check_loader, listed_samples
 from lightning_dfdl.data.records import Records
 from lightning_dfdl.data.samples import SampleFormat, Selector, check_order
 from lightning_dfdl.data.sources import Source
@@ -40,6 +41,7 @@ from lightning_dfdl.smoothing.settings import checked_noise
 from lightning_dfdl.training.datamodule import augmenter_of
 from lightning_dfdl.training.patching.forwarding import own_hook
 
+_BYTES_AT_ONCE = 2**26  # of the records that wait to be counted, which may be images
 _DRAW_FROM_ALL_ROWS = (torch_data.RandomSampler, torch_data.WeightedRandomSampler, torch_data.DistributedSampler)
 
 
@@ -130,12 +132,12 @@ def audit(
         dataset, records, by = _rows_of(loader, _one_split(records, of_module=owner is not None), by)
         source = Source(rules, dataset, "audited", samples, records)
         assert source.index is not None
-        run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, source.record, guard)
+        run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, guard)
         if source.by_position and pooling is None:
             if certifies or guard:
                 asked = "guard" if guard else "sigma" if sigma is not None else "noise"
                 raise SetupError(f"{asked}= needs one answer a row, and not one a position. Leave it out.")
-            evidence = PositionEvidence(rules, len(dataset), examples, source.record, guard)
+            evidence = PositionEvidence(rules, len(dataset), examples, guard)
             each = PositionRun(source, loader.collate_fn, run.size, caller)
             present = each.on_real_rows(evidence, run.samples(), by)
             hunt: Hunt = PositionHunt(source, each, run.size, evidence, hardest, seed)
@@ -232,11 +234,10 @@ class _Run:
 
     def samples(self) -> Iterator[dict[int, Any]]:
         """Yield the samples that the data set has, by their numbers, a batch at a time."""
-        source, loader = self._source, self._loader
-        workers = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
-        listed = DataLoader(source.dataset, self.size, collate_fn=list, **workers)
-        with progress_bar(enabled=len(source.dataset) >= ROWS_WORTH_A_BAR) as bar:
-            for number, batch in enumerate(bar.track(listed, description="Predicting real rows")):
+        dataset = self._source.dataset
+        listed, count = listed_samples(dataset, self.size, like=self._loader), math.ceil(len(dataset) / self.size)
+        with progress_bar(enabled=len(dataset) >= ROWS_WORTH_A_BAR) as bar:
+            for number, batch in enumerate(bar.track(listed, count, description="Predicting real rows")):
                 if found := {row: sample for row, sample in enumerate(batch, number * self.size) if sample is not None}:
                     yield found
 
@@ -259,7 +260,11 @@ class _Run:
     def on_real_rows(self, evidence: Evidence, group_of: Any) -> Bools:
         """Count the real rows, and return which of them the data set has."""
         space, present = self._source.rules.compiled.space, np.zeros(len(self._source.dataset), dtype=bool)
-        for some in batches(self._predicted(group_of, evidence.guards), rows_at_once(space) // self.size):
+        at_once = rows_at_once(space)
+        if evidence.reads_records and self._source.records is None and (sample := self._source.dataset[0]) is not None:
+            held = sum(getattr(leaf, "nbytes", 0) for leaf in leaves(self._source.record(0, sample)))
+            at_once = min(at_once, _BYTES_AT_ONCE // max(held, 1))
+        for some in batches(self._predicted(group_of, evidence.reads_records), at_once // self.size):
             rows, matched, labels, groups, records = map(
                 list, zip(*(row for _, own in some for row in own), strict=True)
             )

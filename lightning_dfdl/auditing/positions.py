@@ -54,7 +54,7 @@ class PositionEvidence(Evidence):
         size = len(after.on)
         return self._tally.count(after, np.arange(size), np.full(size, number), before, np.full(size, 1 / size))
 
-    def add_row(self, row: int, marked: Marked, said: Predictions, group: Any, rows: int) -> None:
+    def add_row(self, row: int, record: Any, marked: Marked, said: Predictions, group: Any, rows: int) -> None:
         """Count one of so many real rows, given the predictions for all its positions."""
         marks, space = marked.marks, self._space
         if not self._rows:
@@ -76,7 +76,7 @@ class PositionEvidence(Evidence):
                 counts.labels += 0 if labels is None else self._count(number, labels.take(places))
                 counts.support[number] += 1
                 counts.predicted += sparse.csr_array(shares)
-            self._keep(number, row, mask, own, None, lambda: (self._record(row), None))
+            self._keep(number, row, mask, own, None, (record, None))
 
     def add_try(self, number: int, row: int, found: "Judged", seen: defaultdict[Any, set[int]]) -> None:
         """Count a row's worst counterfactual. ``seen`` holds the checksums of the rule's earlier ones."""
@@ -85,7 +85,7 @@ class PositionEvidence(Evidence):
             counts.made += self._count(number, found.after, found.before)
             counts.distinct[number] += not found.keys <= seen[counts]
             seen[counts] |= found.keys
-        self._keep(number, row, found.mask, found.after, found.before, lambda: found.records)
+        self._keep(number, row, found.mask, found.after, found.before, found.records)
 
     def _keep(
         self, number: int, row: int, mask: Bools, after: Predictions, before: Predictions | None, records: Any
@@ -99,7 +99,7 @@ class PositionEvidence(Evidence):
             worst = [int(found.argmax())]
             sides = after.take(worst), None if before is None else before.take(worst)
             words = {"positions": marked_positions(broken, len(found))}
-            self.worst.add(number, terms, [row], *sides, lambda _: records(), words)
+            self.worst.add(number, terms, [row], *sides, lambda _: records, words)
 
 
 class Judged(NamedTuple):
@@ -138,8 +138,9 @@ class PositionRun:
         for samples in listed:
             marked = self.marked(samples)
             for (row, sample), own, said in zip(samples.items(), marked, self.predict(marked), strict=True):
-                group = group_of and str(plain(group_of(row, self._source.record(row, sample))))
-                evidence.add_row(row, own, said, group, len(present))
+                record = self._source.record(row, sample)
+                group = group_of and str(plain(group_of(row, record)))
+                evidence.add_row(row, record, own, said, group, len(present))
                 present[row] = True
         return present
 

@@ -101,7 +101,7 @@ def audit_predictions(
         for what, values in (("predictions", predictions), ("targets", targets), ("groups", groups))
     )
     parts = [slice(start, start + step) for start in range(0, count, step)]
-    evidence, read = Evidence(rules, count, examples, records.__getitem__, guard), _reader(predictions, parts, space)
+    evidence, read = Evidence(rules, count, examples, guard), _reader(predictions, parts, space)
     for part in parts:
         rows = list(range(count)[part])
         evidence.add_real(
@@ -110,6 +110,7 @@ def audit_predictions(
             read(part),
             read_targets(space, [None] * len(rows) if targets is None else by_name(space, targets[part])),
             None if groups is None else groups[part],
+            [records[row] for row in rows] if evidence.reads_records else [],
         )
     return evidence.audit(confidence, index.overruled)
 

@@ -72,7 +72,6 @@ class BatchMaker:
         self._mix_random = RowRandom(settings.seed, 3)
         self._wants_before = bool(source.rules.compiled.compares.any()) and not source.measuring
         self._batches, self._blends = 0, False
-        # Both are moved to shared memory when there are workers.
         self.epoch, self.odds = torch.zeros((), dtype=torch.int64), torch.ones(len(source.rules), dtype=torch.float64)
 
     def restart(self) -> None:
@@ -81,6 +80,13 @@ class BatchMaker:
         whole = not (settings.mix or source.by_position) and ColumnDrawer.serves(source)
         self._by_column = ColumnDrawer(source, settings.seed, settings.hardest) if whole else None
         self._reach = source.counterfactuals.reach(source.index) if settings.mix and source.index is not None else None
+
+    def prepare_for_workers(self) -> None:
+        """Let workers see each new epoch and its odds, and find out here what each would read all the targets for."""
+        self.epoch.share_memory_()
+        self.odds.share_memory_()
+        if not (self.source.measuring or self.source.by_position):
+            _ = self.source.labels_are_names
 
     def __call__(self, rows: Sequence[Row]) -> Prepared:
         samples, present = [row.sample for row in rows], [row for row in rows if row.sample is not None]

@@ -1,6 +1,7 @@
 """Running a user's DataLoader with a ``BatchMaker`` in place of its collate function."""
 
 import inspect
+import io
 import pickle
 import sys
 from collections import Counter
@@ -108,6 +109,29 @@ def settings_of(loader: DataLoader[Any]) -> dict[str, Any]:
     return settings | ({"sampler": loader.sampler} if loader.batch_size else {"batch_sampler": loader.batch_sampler})
 
 
+class _OwnValues(pickle.Pickler):
+    """Pickles a tensor without the data set of which it is a view."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if torch.is_tensor(value) else NotImplemented
+
+
+def _packed(samples: list[Any]) -> bytes:
+    _OwnValues(packed := io.BytesIO()).dump(samples)
+    return packed.getvalue()
+
+
+def listed_samples(dataset: Any, size: int, *, like: DataLoader[Any]) -> Iterator[list[Any]]:
+    """Yield a data set's samples in order, ``size`` at a time, read by the workers of a loader ``like`` the user's.
+
+    They leave a worker as bytes, since each tensor in shared memory would keep a file open.
+    """
+    if not like.num_workers:
+        return iter(DataLoader(dataset, size, collate_fn=list))
+    workers = {name: getattr(like, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
+    return map(pickle.loads, DataLoader(dataset, size, collate_fn=_packed, **workers))
+
+
 class DrawCounts:
     """Per rule, how many counterfactuals were asked for, and how many were declined or failed their ``when``."""
 
@@ -135,8 +159,7 @@ class Passes:
         if maker.source.refresh():
             maker.restart()
         if loader.num_workers:
-            maker.epoch.share_memory_()
-            maker.odds.share_memory_()
+            maker.prepare_for_workers()
         maker.epoch.fill_(epoch)
         maker.odds.copy_(torch.from_numpy(np.ones(1) if odds is None else odds))
         # Lightning and users' callbacks set these on the loader that they know.

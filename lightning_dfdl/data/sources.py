@@ -164,9 +164,14 @@ class Source:
     def _changed(self, known: Callable[[int], int | None]) -> bool:
         """Return whether some rows differ from their known checksums, and not for a random transform such as a flip."""
         with own_randomness():
-            now = self._spot_checksums()
-            differs = any(known(row) not in (found, None) for row, found in now.items())
-            return differs and all(self._spot_checksums() == now for _ in range(_READS_TO_BE_SURE))
+            differs = any(known(row) not in (found, None) for row, found in self._spot_checksums().items())
+        return differs and not self.transforms_at_random()
+
+    def transforms_at_random(self) -> bool:
+        """Return whether some rows' inputs differ from one reading to the next."""
+        with own_randomness():
+            first = self._spot_checksums()
+            return any(self._spot_checksums() != first for _ in range(_READS_TO_BE_SURE))
 
     def _check_records(self) -> None:
         if self.records is None:

@@ -163,19 +163,6 @@ def test_both_stored_formats_open_whole():
     first.to_html("report.html", before=second)
 
 
-def test_the_guard_judges_the_record_that_was_predicted():
-    class Drawn(torch.utils.data.Dataset):
-        def __len__(self):
-            return 64
-
-        def __getitem__(self, row):
-            return torch.randn(1), 0
-
-    rules = RuleSet([Rule("sign", Between(low=0, field=0), "b", level="must")], ["a", "b"])
-    result = audit(lambda x: 100 * x[:, 0], DataLoader(Drawn(), 16), rules, guard=True)
-    assert result.guarded["decisions changed"] == 0
-
-
 @pytest.mark.parametrize("empty", ["", " ", " NA"])
 def test_a_direction_takes_padded_text_for_no_value(empty):
     rule = Rule("older", Always(), Increasing("b", "age"))

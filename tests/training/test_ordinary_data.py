@@ -8,7 +8,7 @@ import torch
 from sklearn.compose import ColumnTransformer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 from torchvision.transforms import v2
 
 from lightning_dfdl import DFDLError, DFDLWarning, Rule, RuleAugmentDataModule, RuleLoader, RuleSet, audit
@@ -189,6 +189,22 @@ def test_minus_one_can_be_a_label():
     for given, indices in ([0, 0, 1, -1, 0, 1], [1, 1, 2, 0, 1, 2]), ([0, 0, 1, -1, 2, 1],) * 2:
         batches = RuleLoader(DataLoader(TensorDataset(x, torch.tensor(given)), 2), rules)
         assert np.concatenate([made.targets for _, made in batches]).tolist() == indices
+
+
+def test_workers_do_not_read_every_target_again_to_learn_that():
+    reads = torch.zeros(1).share_memory_()
+
+    class Counted(TensorDataset):
+        def __getitem__(self, row):
+            reads.add_(get_worker_info() is not None)
+            return super().__getitem__(row)
+
+    rules = RuleSet([Rule("r", Between(low=0, field=0), "-1", SetField(0, 1.0))], ["-1", "1"])
+    data = Counted(rows(6)[0], torch.tensor([1, 1, 1, -1, 1, 1]))
+    batches = RuleLoader(DataLoader(data, 2, num_workers=1, multiprocessing_context="fork"), rules)
+    for _ in range(2):
+        assert np.concatenate([made.targets for _, made in batches]).tolist() == [1, 1, 1, 0, 1, 1]
+    assert reads == 2 * 6
 
 
 TABLE = pd.DataFrame({"age": np.arange(20, 44), "home": ["own", "rent", "other"] * 8})
