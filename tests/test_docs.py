@@ -14,6 +14,9 @@ from lightning_dfdl.cli.main import app
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md", "tutorial.md")
+# These pages go on from the first Python block of another.
+CONTINUES = dict.fromkeys(("README.md", "training.md", "searching.md"), "tutorial.md")
+CONTINUES["robust-training.md"] = "certifying.md"
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -24,8 +27,10 @@ def test_the_code_runs(page, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setattr(sys, "path", list(sys.path))
     names = {"__name__": "page"}
+    if page.name in CONTINUES:
+        earlier = BLOCK.findall((ROOT / "docs" / CONTINUES[page.name]).read_text())
+        exec(next(code for language, code in earlier if language == "python"), names)
     if page.name == "README.md":  # its lines go into a trainer that the reader already has
-        exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)[1], names)
         names["model"] = names["Lender"]()
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
