@@ -1,9 +1,12 @@
-"""The package's exceptions and warnings. Every message names the cause and the remedy."""
+"""The package's exceptions, warnings and logger. Every message names the cause and the remedy."""
 
 import difflib
 import importlib
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
+
+log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
 
 
 class DFDLError(Exception):

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from lightning_dfdl import _waiting
 from lightning_dfdl._launching import cluster_trainer, launched_processes, requeuing
 from lightning_dfdl._waiting import WaitingRoom
+from tests.training.world import QUIET
 
-QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+ONE_EPOCH = QUIET | {"accelerator": "cpu", "max_epochs": 1}
 JOB = {"SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "1234", "SLURM_NTASKS": "6", "SLURM_NNODES": "3"}
 
 
@@ -68,11 +69,11 @@ def fitted(package, trainer, start, preempted=False):
 @pytest.mark.parametrize("package", [L.pytorch, pytorch_lightning])
 def test_a_preempted_job_is_requeued_and_no_slurm_checkpoint_is_read_or_written(monkeypatch, package):
     enter_slurm(monkeypatch)
-    fitted(package, earlier := package.Trainer(max_epochs=1, **QUIET), 100.0)
+    fitted(package, earlier := package.Trainer(**ONE_EPOCH), 100.0)
     earlier.save_checkpoint("hpc_ckpt_1.ckpt")
-    assert fitted(package, package.Trainer(max_epochs=1, **QUIET), 0.0) == 99  # what Lightning alone does
+    assert fitted(package, package.Trainer(**ONE_EPOCH), 0.0) == 99  # what Lightning alone does
     with requeuing():
-        assert fitted(package, cluster_trainer(package, max_epochs=1, **QUIET), 0.0, preempted=True) == -1
+        assert fitted(package, cluster_trainer(package, **ONE_EPOCH), 0.0, preempted=True) == -1
     assert [path.name for path in Path().glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
     assert Path("requeued").read_text() == "requeue 1234\n"
     assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
@@ -80,7 +81,7 @@ def test_a_preempted_job_is_requeued_and_no_slurm_checkpoint_is_read_or_written(
 
 def test_sbatch_without_srun_is_one_process(monkeypatch):
     enter_slurm(monkeypatch, SLURM_NTASKS="4", SLURM_STEP_ID=None)
-    trainer = cluster_trainer(max_epochs=1, devices=1, **QUIET)
+    trainer = cluster_trainer(devices=1, **ONE_EPOCH)
     assert (trainer.world_size, fitted(L, trainer, 0.0)) == (1, -1)
 
 

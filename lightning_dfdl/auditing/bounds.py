@@ -7,7 +7,7 @@ from scipy import special
 
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.adherence import OBEYED, ROWS, Tally
-from lightning_dfdl.rules.space import Ints
+from lightning_dfdl.rules.predictions import Ints
 
 
 def check_confidence(confidence: float) -> None:

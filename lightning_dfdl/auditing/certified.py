@@ -19,6 +19,7 @@ from lightning_dfdl.data.samples import SampleFormat, Selector
 from lightning_dfdl.data.sources import Source, named
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.positions import check_whole_rows
+from lightning_dfdl.rules.predictions import is_probability
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.terms import Forbidden, Wanted, obeyed
 from lightning_dfdl.smoothing import ABSTAIN, Deletion, certify
@@ -64,7 +65,7 @@ class _ClassScores(Container):
         reader, space = self._reader, self._reader.space
         values = reader.shaped(self.model(x), len(x))
         if reader.probabilities:
-            junk = (values < -1e-6) | (values > 1 + 1e-6)
+            junk = ~is_probability(values)
         else:
             junk = values.isinf() if values.shape[1] == 1 else values.isposinf()
         values = values.masked_fill(junk.any(dim=1, keepdim=True), torch.nan)

@@ -12,8 +12,8 @@ from lightning_dfdl.rules.adherence import Tally
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.positions import check_whole_rows
+from lightning_dfdl.rules.predictions import Ints
 from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.rules.space import Ints
 from lightning_dfdl.rules.targets import Targets, as_predictions, read_targets
 
 

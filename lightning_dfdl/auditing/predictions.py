@@ -12,7 +12,7 @@ from lightning_dfdl.auditing.result import Audit
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.rules.generators import as_rows
 from lightning_dfdl.rules.positions import as_array, check_whole_rows
-from lightning_dfdl.rules.predictions import Predictions
+from lightning_dfdl.rules.predictions import Predictions, shows_logits
 from lightning_dfdl.rules.records import plain
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
 from lightning_dfdl.rules.space import OutputSpace
@@ -49,7 +49,7 @@ def _reader(predictions: Any, parts: list[slice], space: OutputSpace) -> Callabl
     for part in parts:
         finite = values[part][np.isfinite(values[part])]
         fractions |= bool((finite % 1).any())
-        outside |= bool(((finite < -1e-6) | (finite > 1 + 1e-6)).any())
+        outside |= shows_logits(finite)
     by_argmax = space.single and values.shape[1] > 1
     if not (fractions or by_argmax):  # whole numbers are labels
         return lambda part: of_labels(predictions[part], space)

@@ -30,7 +30,7 @@ from lightning_dfdl.rules.matchers import (
 from lightning_dfdl.rules.rule import Rule, parts
 from lightning_dfdl.rules.satisfying import Satisfy
 from lightning_dfdl.tables import Table
-from lightning_dfdl.tables.cells import NO_VALUE, as_text, printed_list
+from lightning_dfdl.tables.cells import NO_NUMBER, NO_VALUE, as_text, printed_list
 from lightning_dfdl.tables.numbers import is_padded, with_point
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -202,7 +202,7 @@ class _Column:
             self._alike[self._meaning(text)].append(text)
 
     def _number(self, text: str) -> float | None:
-        return None if text.casefold() in {*NO_VALUE, "none"} else self._table.number(text)
+        return None if text.casefold() in NO_NUMBER else self._table.number(text)
 
     def _date(self, text: str) -> str:
         if text not in self._dates and text.casefold() not in NO_VALUE:
@@ -242,7 +242,7 @@ class _Column:
 
     def marks_of_no_value(self) -> list[str]:
         """Return the cells, such as ``NA``, that stand for no value."""
-        marks = NO_VALUE if self._numbers is None else {*NO_VALUE, "none"}
+        marks = NO_VALUE if self._numbers is None else NO_NUMBER
         return [value for value in self.read.values() if value and isinstance(value, str) and value.casefold() in marks]
 
 

@@ -9,6 +9,7 @@ from lightning_dfdl.core.axes import CONVOLUTIONS, resized_from
 from lightning_dfdl.core.hooks import leading_to
 from lightning_dfdl.core.outputs import scores_in
 from lightning_dfdl.errors import SetupError, suggest
+from lightning_dfdl.rules.positions import squeezed
 from lightning_dfdl.rules.space import OutputSpace
 
 Layer = str | nn.Module
@@ -174,15 +175,11 @@ def possible_outputs(returned: Any, layers_own: Tensor, *, resized: bool = False
     members = list(several) if isinstance(returned, Mapping | tuple | list) else [returned]
     if resized and (found := [m for m in members if isinstance(m, Tensor) and resized_from(m, layers_own)]):
         return found
-    shapes = (_squeezed(layers_own.shape), _squeezed((layers_own.shape[0], layers_own.shape[-1])))
+    shapes = (squeezed(layers_own.shape), squeezed((layers_own.shape[0], layers_own.shape[-1])))
     return [
         m
         if m is layers_own
         else m.reshape(layers_own.shape if m.numel() == layers_own.numel() else (len(layers_own), -1))
         for m in members
-        if isinstance(m, Tensor) and m.is_floating_point() and _squeezed(m.shape) in shapes
+        if isinstance(m, Tensor) and m.is_floating_point() and squeezed(m.shape) in shapes
     ]
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]

@@ -13,7 +13,7 @@ from lightning_dfdl.core.axes import LabelAxis, looks_squashed, resized_from
 from lightning_dfdl.core.pooling import Pooler, Pooling
 from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.errors import DFDLWarning, SetupError
-from lightning_dfdl.rules.predictions import Predictions
+from lightning_dfdl.rules.predictions import Predictions, shows_logits
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Term
 
@@ -112,6 +112,16 @@ class EndingWatch(TorchFunctionMode):
         return True if any(squashes(outputs, result) for result in self._linear) else None
 
 
+def warn_of_squashed_logits() -> None:
+    """Say that a model which was declared to return logits was seen to return probabilities."""
+    warnings.warn(
+        "The rules say outputs='logits', and the model ends in a sigmoid or a softmax, so its outputs are "
+        "read as probabilities. Pass outputs='probabilities' to RuleSet.",
+        DFDLWarning,
+        stacklevel=3,
+    )
+
+
 class OutputReader:
     """Turns what one model returns into ``Scores``, and finds out once whether they are logits or probabilities.
 
@@ -145,12 +155,7 @@ class OutputReader:
     def saw(self, *, probabilities: bool) -> None:
         """Note that the outputs were seen to come from a sigmoid or softmax, or straight from a linear layer."""
         if probabilities and not self.probabilities and self.space.declared:
-            warnings.warn(
-                "The rules say outputs='logits', and the model ends in a sigmoid or a softmax, so its outputs are "
-                "read as probabilities. Pass outputs='probabilities' to RuleSet.",
-                DFDLWarning,
-                stacklevel=2,
-            )
+            warn_of_squashed_logits()
         self.probabilities, self._known = self.probabilities or probabilities, True
 
     def read(self, returned: Any, rows: Shape, batch: Any = None) -> Scores:
@@ -180,7 +185,7 @@ class OutputReader:
 
     def _check_range(self, values: Tensor) -> None:
         first, self._width = not self._width, values.shape[-1]
-        inside = not bool((((values < -1e-6) | (values > 1 + 1e-6)) & values.isfinite()).any())
+        inside = not shows_logits(values)
         if self.probabilities and not inside:
             raise SetupError(
                 "The model's outputs were read as probabilities, and leave [0, 1]. Pass outputs='logits' to RuleSet."

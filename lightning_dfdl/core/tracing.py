@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,9 +17,7 @@ from lightning_dfdl.core.isolation import isolated, use_spare_containers
 from lightning_dfdl.core.layers import Call, Layer, last_layer, name_of, named_layer, outermost_holder, possible_outputs
 from lightning_dfdl.core.outputs import OutputReader, Scores, squashes
 from lightning_dfdl.core.positions import Shape
-from lightning_dfdl.errors import SetupError
-
-_log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
+from lightning_dfdl.errors import SetupError, log
 
 
 class Reading(NamedTuple):
@@ -148,7 +145,7 @@ class Tracer:
         self.holder_runs_hooks = any(call.module is self.holder and call.hooked for call in calls)
         self._calls_per_run = len(self.layer_calls(calls))
         if self._training and getattr(self._model, "global_rank", 0) == 0:
-            _log.info("Rules read the model at layer %r. Pass layer= to choose another.", name_of(layer, self._model))
+            log.info("Rules read the model at layer %r. Pass layer= to choose another.", name_of(layer, self._model))
 
     def _did_not_run(self) -> SetupError:
         assert self.layer is not None

@@ -50,7 +50,8 @@ def as_array(values: Any) -> Any:
     return np.asarray(values)
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
+def squeezed(shape: Sequence[int]) -> list[int]:
+    """Return a shape without its axes of length 1."""
     return [size for size in shape if size != 1]
 
 
@@ -69,7 +70,7 @@ def picked_by(rule: Rule, inputs: Any, grid: Grid | None, place: object) -> Bool
         )
     if grid is None:
         return mask.astype(bool)
-    if _squeezed(mask.shape) == _squeezed(grid):
+    if squeezed(mask.shape) == squeezed(grid):
         return mask.reshape(grid).astype(bool)
     if mask.ndim == len(grid) > 1 and all(size in (1, whole) for size, whole in zip(mask.shape, grid, strict=True)):
         return np.broadcast_to(mask, grid).astype(bool)

@@ -9,6 +9,17 @@ Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Kind = Literal["single", "multilabel", "regression"]
+PROBABILITY_RANGE = -1e-6, 1 + 1e-6  # rounding may take one this far outside [0, 1]
+
+
+def is_probability(values: Any) -> Any:
+    """Return which entries of an array or a tensor could be probabilities. NaN is none."""
+    return (values >= PROBABILITY_RANGE[0]) & (values <= PROBABILITY_RANGE[1])
+
+
+def shows_logits(values: Any) -> bool:
+    """Return whether an array or a tensor holds a finite number that is no probability."""
+    return bool((~is_probability(values) & (abs(values) < np.inf)).any())
 
 
 class Predictions(NamedTuple):

@@ -14,13 +14,11 @@ import numpy as np
 from scipy import sparse, special
 
 from lightning_dfdl.errors import RuleError, SetupError, suggest
-from lightning_dfdl.rules.predictions import Bools, Floats, Ints, Kind, Predictions
+from lightning_dfdl.rules.predictions import Bools, Floats, Kind, Predictions, is_probability
 from lightning_dfdl.rules.terms import Atoms, Term
 
 if TYPE_CHECKING:
     from lightning_dfdl.rules.consequences import Consequence
-
-__all__ = ["Bools", "Floats", "Ints", "OutputSpace"]
 
 
 def is_bin(value: Any) -> bool:
@@ -187,7 +185,7 @@ class OutputSpace:
         if logits:
             valid = finite.any(axis=1) & (finite | (outputs == -np.inf)).all(axis=1)
         else:
-            valid = ((outputs >= -1e-6) & (outputs <= 1 + 1e-6)).all(axis=1)
+            valid = is_probability(outputs).all(axis=1)
         outputs = outputs if valid.all() else np.where(valid[:, None], outputs, 0.0)
         cut = special.logit(self.threshold) if logits else self.threshold
         if not self.single or outputs.shape[1] == 1:

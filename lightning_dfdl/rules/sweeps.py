@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules.matchers import MISSING_NUMBERS
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.records import items, read_field
 from lightning_dfdl.rules.rule import Rule, failure, swept
+from lightning_dfdl.rules.values import MISSING_NUMBERS
 
 _LEVELS = np.linspace(0, 1, 65)
 

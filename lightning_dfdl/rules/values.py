@@ -11,6 +11,7 @@ from lightning_dfdl.errors import RuleError
 from lightning_dfdl.rules.records import copied, is_missing, plain, rebuilt
 
 MISSING_NUMBERS = {"", "na", "n/a", "nan", "null", "none"}
+MISSING_DATES = MISSING_NUMBERS | {"nat"}
 _TRUTHS = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*[1-9])?")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?(?:Z|[+-]\d\d:\d\d)?)?", re.ASCII)
@@ -58,7 +59,7 @@ def moment_of(item: Any) -> datetime | None:
         return found.replace(tzinfo=None)
     if isinstance(found, date):
         return datetime.combine(found, time.min)
-    if isinstance(item, str) and item.strip().casefold() in {*MISSING_NUMBERS, "nat"}:
+    if isinstance(item, str) and item.strip().casefold() in MISSING_DATES:
         return None
     raise RuleError(f"Expected a date and got {item!r}. Write it year first, as in 2024-03-31, or leave it empty.")
 

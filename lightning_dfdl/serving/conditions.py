@@ -9,7 +9,6 @@ import numpy as np
 from lightning_dfdl.errors import RuleError, SetupError, suggest
 from lightning_dfdl.rules.columns import Column, Columns
 from lightning_dfdl.rules.matchers import (
-    MISSING_NUMBERS,
     Always,
     Between,
     Compare,
@@ -22,6 +21,7 @@ from lightning_dfdl.rules.matchers import (
 from lightning_dfdl.rules.matchers.base import FieldMatcher, holds_numbers
 from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.rule import Rule
+from lightning_dfdl.rules.values import MISSING_DATES
 
 
 def as_array(values: Any) -> Any:
@@ -35,7 +35,7 @@ def as_array(values: Any) -> Any:
 def lacks_value(value: Any, *, numeric: bool = False) -> bool:
     """Return whether a field's value is unknown. An empty list is known: the patient takes no drugs."""
     if isinstance(value, str):
-        return value.strip().casefold() in {*MISSING_NUMBERS, "nat"} if numeric else not value.strip()
+        return value.strip().casefold() in MISSING_DATES if numeric else not value.strip()
     if getattr(value, "ndim", 0) and any(kind in str(value.dtype) for kind in ("float", "int", "bool")):
         return bool((value != value).any())
     value = value.tolist() if hasattr(value, "tolist") else value

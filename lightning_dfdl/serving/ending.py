@@ -1,14 +1,13 @@
 """Whether a model returns logits or probabilities. It follows operations and no values, so it works under export."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_dfdl.core.outputs import scores_in
-from lightning_dfdl.errors import DFDLWarning, SetupError
+from lightning_dfdl.core.outputs import scores_in, warn_of_squashed_logits
+from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.space import OutputSpace
 
 _MAKES = {
@@ -52,12 +51,7 @@ def watched(run: Callable[[], Any], space: OutputSpace) -> tuple[Tensor, Any]:
     if space.regression:
         return scores, "logits"
     if seen == "probabilities" and space.declared and space.outputs == "logits":
-        warnings.warn(
-            "The rules say outputs='logits', and the model ends in a sigmoid or a softmax, so its outputs are "
-            "read as probabilities. Pass outputs='probabilities' to RuleSet.",
-            DFDLWarning,
-            stacklevel=2,
-        )
+        warn_of_squashed_logits()
         return scores, seen
     return scores, space.outputs if space.declared else seen
 

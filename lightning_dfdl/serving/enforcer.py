@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from lightning_dfdl.rules.predictions import Bools, Floats, Ints
+from lightning_dfdl.rules.predictions import PROBABILITY_RANGE, Bools, Floats, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Term
 from lightning_dfdl.serving.arrays import NUMPY, Array, Form, Ops, rounded
@@ -47,7 +47,8 @@ class Enforcer(ABC):
     def valid(self, ops: Ops, scores: Array, form: Form) -> Array:
         """Return which rows are no junk, as ``OutputSpace.predictions`` has it."""
         if not form.logits:
-            return ((scores >= ops.constant(-1e-6)) & (scores <= ops.constant(1 + 1e-6))).all(axis=1)
+            low, high = map(ops.constant, PROBABILITY_RANGE)
+            return ((scores >= low) & (scores <= high)).all(axis=1)
         return (scores < np.inf).all(axis=1) & (scores > -np.inf).any(axis=1)
 
     @abstractmethod

@@ -17,6 +17,7 @@ from lightning_dfdl.core.hooks import BatchNorm
 from lightning_dfdl.errors import RuleError, SetupError, require
 from lightning_dfdl.rules import Rule
 from lightning_dfdl.rules.matchers import fields_of
+from lightning_dfdl.rules.predictions import shows_logits
 from lightning_dfdl.rules.rule import only_paired
 from lightning_dfdl.serving.arrays import Form
 from lightning_dfdl.serving.conditions import Conditions
@@ -26,7 +27,6 @@ from lightning_dfdl.serving.graph import Categories, GraphConditions, enforce_in
 from lightning_dfdl.serving.guard import Guard
 from lightning_dfdl.serving.inputs import Layout
 from lightning_dfdl.serving.scaling import Scaling
-from lightning_dfdl.serving.scores import shows_logits
 
 MAX_VARIANTS = 64
 _UNLISTED = "It holds a value that an Unchanged must does not list, and another must reads it. List the value."

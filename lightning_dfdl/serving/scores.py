@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.rules.predictions import Floats, shows_logits
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.serving.arrays import ROUNDING
 from lightning_dfdl.serving.conditions import as_array
@@ -69,11 +69,6 @@ class GivenScores:
     def shaped(self, values: Floats) -> Any:
         """Return scores in the shape and the kind of array that came in."""
         return self.laid_out(values).reshape(self._shape)
-
-
-def shows_logits(values: Floats) -> bool:
-    """Return whether some score is no probability."""
-    return bool(((values < -1e-6) | (values > 1 + 1e-6))[np.isfinite(values)].any())
 
 
 def are_logits(values: Floats, space: OutputSpace) -> bool | None:

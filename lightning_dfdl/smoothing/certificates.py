@@ -13,8 +13,9 @@ from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.reporting.tables import notebook_html
 from lightning_dfdl.smoothing import file_format
+from lightning_dfdl.smoothing.arguments import as_number
 from lightning_dfdl.smoothing.procedure import ABSTAINED, CERTIFIED, SKIPPED, UNLABELLED, Row
-from lightning_dfdl.smoothing.settings import Settings, as_number
+from lightning_dfdl.smoothing.settings import Settings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,8 +11,6 @@ from lightning_dfdl.smoothing.arguments import as_number, checked_failure_prob, 
 from lightning_dfdl.smoothing.deletion import Deletion
 from lightning_dfdl.smoothing.noise import Gaussian
 
-__all__ = ["Settings", "as_number", "checked_noise", "checked_sigma", "parse_radii", "whole_number"]
-
 TOP, RUNNER_UP = BOUNDS = ("top", "runner-up")
 DOUBLING, GIVING_UP = "doubling", "giving-up"  # how a run with radii stops; files of format 1 doubled
 Noise = Gaussian | Deletion

@@ -71,16 +71,6 @@ def looks(n: int, failure_prob: float, *, early: bool, growth: float = GROWTH) -
     return [*((size, failure_prob / 2 / len(sizes)) for size in sizes), (n, failure_prob / 2)]
 
 
-def largest_radius(n: int, failure_prob: float, sigma: float, *, early: bool) -> float:
-    """Return the radius of an example whose ``n`` copies all agree."""
-    return radius(lower_bound(n, *looks(n, failure_prob, early=early)[-1]), sigma)
-
-
-def samples_needed(target: float, failure_prob: float, sigma: float) -> float:
-    """Return the smallest n at which a run that stops early can certify ``target``; infinity past any budget."""
-    return unanimous_votes_needed(float(special.log_ndtr(target / sigma)), failure_prob)
-
-
 def unanimous_votes_needed(log_p: float, failure_prob: float) -> float:
     """Return the smallest n at which a run that stops early can bound a probability above ``exp(log_p)``."""
     if log_p > -1e-14:

@@ -12,13 +12,11 @@ from torch import Tensor, nn
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import precision as precisions
 from lightning_dfdl.smoothing import statistics
-from lightning_dfdl.smoothing.modules import Substitutes, check_model, evaluating, first_weight
-from lightning_dfdl.smoothing.noise import Batch, Copies, Phase, as_input
+from lightning_dfdl.smoothing.modules import Substitutes, first_weight
+from lightning_dfdl.smoothing.noise import Batch, Copies, Phase
 from lightning_dfdl.smoothing.precision import Precision
 from lightning_dfdl.smoothing.randomness import Randomness
 from lightning_dfdl.smoothing.scores import Output, ScoreReader, Votes, describe
-
-__all__ = ["Voter", "as_input", "check_model", "evaluating", "first_weight", "out_of_memory"]
 
 T = TypeVar("T")
 BATCH_SIZE = 1000  # until a trial finds a better one

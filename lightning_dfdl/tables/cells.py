@@ -9,6 +9,7 @@ from typing import Any
 from lightning_dfdl.errors import DataError
 
 NO_VALUE = frozenset({"", "na", "n/a", "nan", "nat", "null", "<na>", "#n/a"})  # in lower case
+NO_NUMBER = NO_VALUE | {"none"}  # among words, "None" may be a value
 _BRACKETED = re.compile(r"\[.*\]|\{.*\}|\((?:\s*['\"].*)?\)|set\(\)", re.DOTALL)
 _ITEM = re.compile(r"""(?:np\.\w+\()?("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\)?|([^\s,;][^,;]*)""")
 _DAYS = ("%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError, DFDLWarning, suggest
-from lightning_dfdl.tables.cells import NO_VALUE, as_text, printed_list, read_dates
+from lightning_dfdl.tables.cells import NO_NUMBER, NO_VALUE, as_text, printed_list, read_dates
 from lightning_dfdl.tables.delimited import write_delimited
 from lightning_dfdl.tables.numbers import is_padded, parse_number
 from lightning_dfdl.tables.reading import PARQUET, read_sheet
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Names = str | tuple[str, ...]  # a column, or the names that it goes by
 PROBLEMS_SHOWN = 50
-_NO_NUMBER = {*NO_VALUE, "none"}
 
 
 def _each(names: Names) -> tuple[str, ...]:
@@ -108,7 +107,7 @@ class Table:
 
     def as_numbers(self, place: int) -> dict[str, float] | None:
         """Return each text's number if the column holds numbers alone. A leading zero makes it one of codes."""
-        texts = [text for text in dict.fromkeys(self.texts(place)) if text.casefold() not in _NO_NUMBER]
+        texts = [text for text in dict.fromkeys(self.texts(place)) if text.casefold() not in NO_NUMBER]
         with suppress(DataError):
             return None if not texts or any(map(is_padded, texts)) else {text: self.number(text) for text in texts}
         return None

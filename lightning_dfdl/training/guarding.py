@@ -9,9 +9,9 @@ from lightning_dfdl._namespaces import Callback
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules import RuleSet
+from lightning_dfdl.rules.predictions import shows_logits
 from lightning_dfdl.serving import Decided, Guard
 from lightning_dfdl.serving.ending import scores_of, watched
-from lightning_dfdl.serving.scores import shows_logits
 
 _NO_BATCH = None, None, None
 
@@ -75,7 +75,7 @@ class GuardCallback(Callback):
             scores = scores_of(step())
         else:
             scores, self._outputs = watched(step, self.guard.space)
-        if self._outputs is None and shows_logits(scores.detach().cpu().double().numpy()):
+        if self._outputs is None and shows_logits(scores.detach()):
             self._outputs = "logits"
         (records, inputs, rows), scores = self._batch, scores if scores.ndim else scores[None]
         numbers = rows if rows and len(rows) == len(scores) else range(self._seen, self._seen + len(scores))

@@ -1,6 +1,5 @@
 """What the callback tells the user: logged figures, hyperparameters, and which targets were met."""
 
-import logging
 import math
 import warnings
 from collections.abc import Mapping
@@ -11,14 +10,13 @@ import numpy as np
 from lightning_dfdl.core.loss import RuleLoss
 from lightning_dfdl.core.weights import MOST
 from lightning_dfdl.data.sources import named
-from lightning_dfdl.errors import DFDLWarning
+from lightning_dfdl.errors import DFDLWarning, log
 from lightning_dfdl.rules.adherence import overall
 from lightning_dfdl.rules.predictions import Floats, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
 
 MOST_RULES_LOGGED = 50
 _MOST_MISSES_SHOWN = 10
-_log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
 
 
 def by_rule(key: str, figures: Mapping[str, float]) -> dict[str, float]:
@@ -78,9 +76,9 @@ def report_targets(loss: RuleLoss, validated: Validated | None) -> None:
     enough = ~np.isnan(held_out) & (rows * np.maximum(1 - targets, 1e-3) > 1 - 1e-9)
     met = adapting.adapts & ~(held_out < targets) & (enough | (trained >= targets))
     if (met & enough).any():
-        _log.info("The target was reached in the last validation by %s.", named(list(names[met & enough])))
+        log.info("The target was reached in the last validation by %s.", named(list(names[met & enough])))
     if (met & ~enough).any():
-        _log.info(
+        log.info(
             "The target was reached on recent training rows by %s. Too few validation rows were measured to confirm "
             "that, so audit the model on held-out rows.",
             named(list(names[met & ~enough])),

@@ -15,7 +15,7 @@ from tests.card.strategies import EXAMPLE
 from tests.devices.stand_in import on_stand_in
 from tests.training.world import assert_same
 
-QUIET = {"trainer_kwargs": {"enable_progress_bar": False}, "epochs": 3, "lr": 0.1, "copies": 10}
+BRIEF = {"trainer_kwargs": {"enable_progress_bar": False}, "epochs": 3, "lr": 0.1, "copies": 10}
 TRUE = pd.DataFrame({"furry": [1, 1, 0, 0], "swims": [1, 0, 1, 0], "loud": [1, 0, 0, 1]}, list("abcd"))
 
 
@@ -36,7 +36,7 @@ def main_predictor(scale=2.0):
 def test_the_pipeline_beats_its_main_predictor_and_guesses_what_is_unknown():
     main, table = main_predictor(), TRUE.astype(float)
     table.loc["b", "furry"] = table.loc["d", "swims"] = np.nan
-    pipeline = fit_pipeline(main, table, examples(1024), examples(60), 0.5, **QUIET)
+    pipeline = fit_pipeline(main, table, examples(1024), examples(60), 0.5, **BRIEF)
     assert_same(main, main_predictor(), 0)
     guessed = {one.label: one.body[0] for one in pipeline.reasoner.fitted_clauses().statements if one.tie}
     said = pipeline.confidences(examples(4).tensors[0], ["furry", "swims"]) < 0.5
@@ -51,7 +51,7 @@ def test_the_pipeline_beats_its_main_predictor_and_guesses_what_is_unknown():
 @pytest.mark.parametrize(("sigma", "reason"), [(0.02, "almost nothing to mend"), (0.3, "fooled together")])
 def test_no_gain_is_explained(sigma, reason):
     with pytest.warns(DFDLWarning, match=reason):
-        fit_pipeline(main_predictor(), TRUE, examples(1024, 0), examples(240, 0), sigma, **QUIET)
+        fit_pipeline(main_predictor(), TRUE, examples(1024, 0), examples(240, 0), sigma, **BRIEF)
 
 
 @on_stand_in
@@ -59,7 +59,7 @@ def test_on_a_device_with_a_network_for_each_attribute(device, monkeypatch):
     monkeypatch.setattr("lightning_dfdl.card.fitting._STEPS", 10)
     for home in (device, torch.device("cpu")):
         main = main_predictor().to(home)
-        options = QUIET | {"epochs": 1, "separate": True, "network": lambda outputs: nn.Linear(6, outputs)}
+        options = BRIEF | {"epochs": 1, "separate": True, "network": lambda outputs: nn.Linear(6, outputs)}
         pipeline = fit_pipeline(main, TRUE[["furry", "swims"]], examples(512), examples(24), 0.5, **options)
         assert len(pipeline.predictors) == 3 and {weight.device for weight in pipeline.parameters()} == {home}
         assert pipeline.diagnosis.helped
@@ -69,7 +69,7 @@ def fitted_on_this_rank():
     val = DataLoader(
         examples(24), 8, shuffle=True, generator=torch.Generator().manual_seed(torch.distributed.get_rank())
     )
-    options = QUIET | {"trainer_kwargs": {"accelerator": "cpu", "devices": 2, "enable_progress_bar": False}}
+    options = BRIEF | {"trainer_kwargs": {"accelerator": "cpu", "devices": 2, "enable_progress_bar": False}}
     pipeline = fit_pipeline(main_predictor(), TRUE, examples(512), val, 0.5, **options)
     return [weight.tolist() for weight in pipeline.parameters()]
 
@@ -133,12 +133,12 @@ def reordered():
 def test_mistakes(change, message):
     arguments = {"main": main_predictor(), "attributes": TRUE, "train": examples(8), "val": examples(8), "sigma": 0.5}
     with pytest.raises(DFDLError, match=message):
-        fit_pipeline(**arguments | QUIET | change)
+        fit_pipeline(**arguments | BRIEF | change)
 
 
 def test_one_callback_needs_no_list():
     epochs = []
     counting = LambdaCallback(on_train_epoch_end=lambda trainer, module: epochs.append(trainer.current_epoch))
-    options = QUIET | {"trainer_kwargs": {"enable_progress_bar": False, "callbacks": counting}}
+    options = BRIEF | {"trainer_kwargs": {"enable_progress_bar": False, "callbacks": counting}}
     fit_pipeline(main_predictor(), TRUE, examples(1024), examples(60), 0.5, **options)
     assert epochs == [0, 1, 2]

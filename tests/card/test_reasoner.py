@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_dfdl.card import CARDReasoner, ClauseSet, ConfidenceModel, PseudoDataModule
 from lightning_dfdl.errors import ClauseError, DataError, SetupError
 from tests.card.strategies import EXAMPLE, clause_sets, confidences, penalties_by_definition
+from tests.training.world import QUIET
 
-BARE = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-BARE |= {"enable_model_summary": False, "limit_val_batches": 0}
+BARE = QUIET | {"accelerator": "cpu", "limit_val_batches": 0}
 
 
 def test_the_worked_example_of_appendix_a2():

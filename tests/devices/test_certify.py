@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from lightning_dfdl.smoothing import Certificates, Deletion, SmoothedClassifier, certify
 from tests.devices.stand_in import on_stand_in
 from tests.smoothing.models import HalfPlane, Recorder, at_margins, rows
+from tests.training.world import QUIET
 
 DATA = at_margins([0.6, -1.0], torch.float32)
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def run(model, data=DATA, **options):

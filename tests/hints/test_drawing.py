@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -14,7 +13,7 @@ from lightning_dfdl import DFDLError, DFDLWarning, Never, Rule, RuleAugmentDataM
 from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.rules import Equals, Implies, SetField
 from lightning_dfdl.rules.hints import verdicts
-from tests.training.world import Plain, assert_same, fit, plugin, shuffled, trainer, weights
+from tests.training.world import Plain, assert_same, fit, plain_loop, plugin, shuffled, trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The training labels silence")
 LABELS = list("abc")
@@ -164,14 +163,7 @@ def test_workers_resuming_and_a_plain_loop_train_alike():
     run(1)
     assert_same(run(2, ckpt_path="last.ckpt"), wanted, 0)
     module, rule_loss = Plain(), RuleLoss(HINTS)
-    optimizer, loader = module.configure_optimizers(), RuleLoader(labelled(*GROUPS), rule_loss, unlabelled=POOL)
-    for batch, made in [*loader, *loader]:
-        with rule_loss.watch(module, batch) as step:
-            loss = nn.functional.cross_entropy(module(batch[0]), batch[1])
-        optimizer.zero_grad()
-        step.total(loss, made, lambda batch: module(batch[0])).backward()
-        optimizer.step()
-        rule_loss.update()
+    plain_loop(module, RuleLoader(labelled(*GROUPS), rule_loss, unlabelled=POOL), rule_loss)
     assert_same(module, wanted)
 
 

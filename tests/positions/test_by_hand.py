@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler
 from lightning_dfdl import RuleLoader, RuleLoss
 from lightning_dfdl.core import positions
 from tests.positions import world as w
-from tests.training.world import ALPHA, BETA, assert_same, by_hand, fit, sgd, weights
+from tests.training.world import ALPHA, BETA, assert_same, by_hand, fit, plain_loop, weights
 
 TASKS = {
     "tagger": (w.Tagging, w.tagged, w.PLACES, w.tagger_by_hand),
@@ -51,14 +51,7 @@ def test_padding_may_come_first():
 def test_a_plain_loop_equals_it_too(task, ready):
     module, loader, rules, _ = TASKS[task]
     module, rule_loss = module(), RuleLoss(rules, ALPHA, BETA)
-    optimizer, batches = sgd(module), RuleLoader(list(loader()) if ready else loader(), rule_loss)
-    for batch, made in [*batches, *batches]:
-        with rule_loss.watch(module.net, batch) as step:
-            loss = module.loss(module(batch[0]), batch[1])
-        step.total(loss, made, lambda batch: module(batch[0])).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        rule_loss.update()
+    plain_loop(module, RuleLoader(list(loader()) if ready else loader(), rule_loss), rule_loss, task=module.loss)
     assert_same(module.net, expected(task)[0])
 
 

@@ -25,7 +25,7 @@ from lightning_dfdl.core.positions import flattened
 from lightning_dfdl.rules import Always, AtLeast, Edited, Implies, Increasing, Unchanged, matches_by_position
 from tests.devices.stand_in import on_stand_in
 from tests.positions import world as w
-from tests.training.world import assert_same, fit
+from tests.training.world import FORWARD, assert_same, fit
 
 
 class Returning(w.Tagging):
@@ -42,7 +42,6 @@ class Returning(w.Tagging):
         return self.own_loss(self.back(outputs), targets)
 
 
-FORWARD = {"forward": lambda module, batch: module(batch[0])}
 FORMS = {
     "labels first": (lambda out: out.transpose(1, 2).contiguous(), lambda out: out.transpose(1, 2)),
     "probabilities": (lambda out: out.softmax(dim=2), torch.log),

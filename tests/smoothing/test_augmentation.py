@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import GaussianNoiseCallback
+from tests.training.world import QUIET
 
 
 def fit(callback, batches, package=L, pick=lambda batch: batch[0], devices=1):
@@ -29,10 +30,9 @@ def fit(callback, batches, package=L, pick=lambda batch: batch[0], devices=1):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     loader = DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
-    package.Trainer(max_epochs=2, callbacks=[callback], accelerator="cpu", devices=devices, **quiet).fit(
-        Model(), loader, loader
-    )
+    package.Trainer(
+        max_epochs=2, callbacks=[callback], accelerator="cpu", devices=devices, num_sanity_val_steps=0, **QUIET
+    ).fit(Model(), loader, loader)
     return torch.stack(seen["train"]), torch.stack(seen["val"])
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_dfdl.errors import DataError, SetupError
 from lightning_dfdl.smoothing import Certificates, Deletion, DeletionCallback, SmoothedClassifier, certify, summarize
 from tests.smoothing.models import Function, rows
+from tests.training.world import trainer
 
 ALPHABET = "abc"
 SEQUENCES = [word for length in range(5) for word in itertools.product(ALPHABET, repeat=length)]
@@ -180,9 +181,8 @@ class Watching(L.LightningModule):
 
 
 def batches_seen(loader, **options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
     callback = DeletionCallback(Deletion(0.7), seed=0, **options)
-    L.Trainer(max_epochs=2, callbacks=[callback], enable_model_summary=False, **quiet).fit(module := Watching(), loader)
+    trainer(callback).fit(module := Watching(), loader)
     return module.steps
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lightning_dfdl.smoothing import statistics
-from lightning_dfdl.smoothing.noise import Phase
+from lightning_dfdl.smoothing.noise import Gaussian, Phase
 from lightning_dfdl.smoothing.procedure import certify_example
 from lightning_dfdl.smoothing.settings import Settings
 
@@ -22,9 +22,14 @@ def test_bounds_are_clopper_pearson(n, share, failure_prob):
     assert statistics.upper_bound(hits, n, failure_prob) == pytest.approx(high, abs=1e-9)
 
 
+def largest_radius(n, radii=None):
+    settings = Settings(1.0, n, radii=radii)
+    return settings.radius(n, 0, *settings.looks()[-1])
+
+
 @pytest.mark.parametrize(("n", "largest"), [(1000, 2.46), (10_000, 3.20), (100_000, 3.81)])
 def test_largest_radius(n, largest):
-    assert statistics.largest_radius(n, 0.001, 1.0, early=False) == pytest.approx(largest, abs=0.005)
+    assert largest_radius(n) == pytest.approx(largest, abs=0.005)
 
 
 @given(st.floats(0.5001, 0.999999), st.floats(1e-6, 100))
@@ -43,9 +48,9 @@ def test_looks_spend_failure_prob_once_and_end_at_n(n):
 
 @given(st.floats(0, 4.5))
 def test_samples_needed_is_the_least_that_reaches(target):
-    n = statistics.samples_needed(target, 0.001, 1.0)
-    assert statistics.reaches(statistics.largest_radius(n, 0.001, 1.0, early=True), target)
-    assert not statistics.reaches(statistics.largest_radius(n - 1, 0.001, 1.0, early=True), target)
+    n = statistics.unanimous_votes_needed(Gaussian(1.0).log_probability(target), 0.001)
+    assert statistics.reaches(largest_radius(n, (target,)), target)
+    assert not statistics.reaches(largest_radius(n - 1, (target,)), target)
 
 
 @given(st.lists(st.integers(0, 60), min_size=2, max_size=5).filter(any))

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dfdl import Rule, RuleAugmentDataModule, RuleSet, audit
 from lightning_dfdl.rules import Between
-from tests.training.world import RULES, Net, Plain, assert_same, by_hand, fit, loader, plugin, trainer
+from tests.training.world import RULES, Net, Plain, assert_same, by_hand, fit, loader, plain_loop, plugin, trainer
 
 
 class Activated(nn.BatchNorm1d):
@@ -122,17 +122,14 @@ def train_synced(rank, folder):
 
     torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     net, rule_loss = normed(norm=SyncedOnCPUs), RuleLoss(RULES, 0.3, 0.4)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.5)
     batches = RuleLoader(loader(batch_size=4, sampler=DistributedSampler(range(24), shuffle=False)), rule_loss)
-    for batch, made in [*batches, *batches]:
-        with rule_loss.watch(net, batch) as step:
-            loss = F.cross_entropy(net(batch[0]), batch[1])
-        optimizer.zero_grad()
-        step.total(loss, made, lambda batch: net(batch[0])).backward()
+
+    def averaged(total):
+        total.backward()
         for parameter in net.parameters():
             torch.distributed.all_reduce(parameter.grad.div_(2))
-        optimizer.step()
-        rule_loss.update()
+
+    plain_loop(net, batches, rule_loss, backward=averaged)
     torch.save([parameters(net), rule_loss.head.state_dict()], f"{folder}/{rank}.pt")
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_dfdl import DFDLError, DFDLWarning, Rule, RuleAugmentDataModule, RuleSet, audit
 from lightning_dfdl.rules import Between, SetField
 from tests.training.world import (
+    FORWARD,
     RULES,
     Net,
     Plain,
@@ -26,7 +27,6 @@ from tests.training.world import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_dfdl.DFDLWarning")
-FORWARD = {"forward": lambda module, batch: module(batch[0])}
 
 
 def test_a_frozen_last_layer():

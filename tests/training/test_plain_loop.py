@@ -6,12 +6,11 @@ import sys
 import pytest
 import torch
 from lightning.fabric import Fabric
-from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from lightning_dfdl import DFDLError, Never, Rule, RuleLoader, RuleLoss, RuleSet
 from lightning_dfdl.rules import Always, Between, Increasing, Perturb, SetField
-from tests.training.world import ALPHA, BETA, RULES, Net, Plain, assert_same, by_hand, fit, loader, sgd
+from tests.training.world import ALPHA, BETA, RULES, Net, Plain, assert_same, by_hand, fit, loader, plain_loop, sgd
 
 LEVELS = RuleSet(
     [
@@ -23,26 +22,13 @@ LEVELS = RuleSet(
 )
 
 
-def loop(net, batches, rule_loss, epochs=2, optimizer=None, backward=torch.Tensor.backward):
-    optimizer = optimizer or sgd(net)
-    for _ in range(epochs):
-        for batch, made in batches:
-            with rule_loss.watch(net, batch) as step:
-                loss = F.cross_entropy(net(batch[0]), batch[1])
-            optimizer.zero_grad()
-            backward(step.total(loss, made, lambda batch: net(batch[0])))
-            optimizer.step()
-            rule_loss.update()
-    return net
-
-
 @pytest.mark.parametrize(
     ("rules", "hardest"), [(RULES, 1), (LEVELS, 1), (LEVELS, 3)], ids=["plain", "levels", "hardest"]
 )
 def test_a_plain_loop_gets_the_callbacks_weights(rules, hardest):
     module, rule_loss = Plain(Net(noisy=True)), RuleLoss(rules, ALPHA, BETA)
     callback = fit(module, rules=rules, callback={"hardest": hardest}, max_epochs=3)
-    assert_same(loop(Net(noisy=True), RuleLoader(loader(), rule_loss, hardest=hardest), rule_loss, 3), module.net)
+    assert_same(plain_loop(Net(noisy=True), RuleLoader(loader(), rule_loss, hardest=hardest), rule_loss, 3), module.net)
     assert_same(rule_loss.head, callback.head)
     assert rule_loss.weights == pytest.approx(callback.weights)
 
@@ -50,7 +36,14 @@ def test_a_plain_loop_gets_the_callbacks_weights(rules, hardest):
 def test_fabric_with_its_own_loader():
     fabric, net, rule_loss = Fabric(accelerator="cpu"), Net(), RuleLoss(RULES, ALPHA, BETA, layer="out")
     wrapped, optimizer = fabric.setup(net, sgd(net))
-    loop(wrapped, RuleLoader(fabric.setup_dataloaders(loader()), rule_loss), rule_loss, 2, optimizer, fabric.backward)
+    plain_loop(
+        wrapped,
+        RuleLoader(fabric.setup_dataloaders(loader()), rule_loss),
+        rule_loss,
+        2,
+        optimizer,
+        backward=fabric.backward,
+    )
     assert_same(net, by_hand()[0])
 
 
@@ -58,7 +51,7 @@ def test_ready_batches_which_the_callback_refuses_and_points_here():
     ready, rule_loss = DataLoader(list(loader()), batch_size=None), RuleLoss(RULES, ALPHA, BETA)
     with pytest.raises(DFDLError, match="RuleLoader and RuleLoss"):
         fit(Plain(), ready)
-    assert_same(loop(Net(), RuleLoader(ready, rule_loss), rule_loss), by_hand()[0])
+    assert_same(plain_loop(Net(), RuleLoader(ready, rule_loss), rule_loss), by_hand()[0])
 
 
 def test_the_cost_of_each_rule():
@@ -75,13 +68,13 @@ def test_resuming_from_its_state(tmp_path):
         return torch.optim.SGD(net.parameters(), lr=0.1)
 
     whole, first, second, straight, net = RuleLoss(LEVELS), RuleLoss(LEVELS), RuleLoss(LEVELS), Net(), Net()
-    loop(straight, RuleLoader(loader(), whole), whole, 4, plain_sgd(straight))
-    loop(net, RuleLoader(loader(), first), first, 2, plain_sgd(net))
+    plain_loop(straight, RuleLoader(loader(), whole), whole, 4, plain_sgd(straight))
+    plain_loop(net, RuleLoader(loader(), first), first, 2, plain_sgd(net))
     torch.save(first.state_dict(), tmp_path / "loss.pt")
     second.load_state_dict(torch.load(tmp_path / "loss.pt", weights_only=True))
     batches = RuleLoader(loader(), second)
     batches.epoch = 2
-    assert_same(loop(net, batches, second, 2, plain_sgd(net)), straight, 0)
+    assert_same(plain_loop(net, batches, second, 2, plain_sgd(net)), straight, 0)
 
 
 def test_it_imports_no_lightning():

@@ -9,11 +9,22 @@ from torch.utils.data import DataLoader
 
 from lightning_dfdl import Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.errors import DFDLWarning
-from tests.training.world import RULES, Net, Plain, assert_same, by_hand, fit, hand_loss, loader, plugin, trainer
+from tests.training.world import (
+    FORWARD,
+    RULES,
+    Net,
+    Plain,
+    assert_same,
+    by_hand,
+    fit,
+    hand_loss,
+    loader,
+    plugin,
+    trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_dfdl.DFDLWarning")
 NINE = RuleSet([Rule("nine", lambda t: 9 in t, "a", lambda t, _: torch.cat([torch.tensor([9]), t[1:]]))], RULES.labels)
-FORWARD = {"forward": lambda module, batch: module(batch[0])}
 
 
 class Reads(nn.Module):

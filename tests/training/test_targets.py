@@ -1,6 +1,5 @@
 """Weights that adapt until each rule meets its target, and what training says of that at the end."""
 
-import itertools
 import logging
 import math
 import shutil
@@ -45,6 +44,7 @@ from tests.training.world import (
     edited,
     fit,
     loader,
+    plain_loop,
     plugin,
     shuffled,
     trainer,
@@ -362,13 +362,7 @@ def test_a_regression_that_is_already_fitted_learns_its_rules_too(target, noise)
     rules = RuleSet([Rule("down", Always(), Decreasing("y", 1, over=(0, 1)), target=target)], ["y"])
     rule_loss, optimizer = RuleLoss(rules), torch.optim.SGD(model.parameters(), lr=0.1)
     batches = RuleLoader(DataLoader(TensorDataset(x[:256], y[:256]), 16), rule_loss)
-    for batch, made in itertools.chain(*[batches] * 12):
-        with rule_loss.watch(model, batch) as step:
-            loss = F.mse_loss(model(batch[0]), batch[1])
-        optimizer.zero_grad()
-        step.total(loss, made, lambda batch: model(batch[0])).backward()
-        optimizer.step()
-        rule_loss.update()
+    plain_loop(model, batches, rule_loss, 12, optimizer, task=F.mse_loss)
     assert model.weight[0, 1] < 0.01 and model.weight[0, 0].item() == pytest.approx(1, abs=0.05)
 
 

@@ -25,6 +25,7 @@ RULES = RuleSet(
     labels=["a", "b", "c"],
 )
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+FORWARD = {"forward": lambda module, batch: module(batch[0])}
 
 
 def rows(count=24, seed=0):
@@ -105,6 +106,22 @@ def fit(module, data=None, *, rules=RULES, callback=None, wrap=None, **kwargs):
     datamodule = RuleAugmentDataModule(loader() if data is None else data, rules, **wrap or {})
     trainer(callback, namespace=namespace, **kwargs).fit(module, datamodule=datamodule)
     return callback
+
+
+def plain_loop(
+    net, batches, rule_loss, epochs=2, optimizer=None, *, task=F.cross_entropy, backward=torch.Tensor.backward
+):
+    """Train with ``RuleLoss`` as a user without Lightning would, and return the network."""
+    optimizer = optimizer or sgd(net)
+    for _ in range(epochs):
+        for batch, made in batches:
+            with rule_loss.watch(net, batch) as step:
+                loss = task(net(batch[0]), batch[1])
+            optimizer.zero_grad()
+            backward(step.total(loss, made, lambda batch: net(batch[0])))
+            optimizer.step()
+            rule_loss.update()
+    return net
 
 
 def new_head(width=8, concepts=3, dtype=torch.float32):

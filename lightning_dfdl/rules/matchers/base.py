@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lightning_dfdl.errors import RuleError
 from lightning_dfdl.rules.columns import Column, Columns
 from lightning_dfdl.rules.declarative import Declarative, fields_of, fields_of_all
+from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.records import Field, plain, read_field
 
 Predicate = Callable[[Any], Any]
-Mask = NDArray[np.bool_]
 
 
 class Anchor(NamedTuple):
@@ -44,7 +43,7 @@ class Matcher(Declarative, ABC):
     def __call__(self, record: Any) -> bool:
         """Return whether the record belongs to the concept."""
 
-    def of_batch(self, columns: Columns) -> Mask | None:
+    def of_batch(self, columns: Columns) -> Bools | None:
         """Return a new array of shape (rows,) with each row's answer, or ``None`` if each must be asked in turn."""
         return None
 
@@ -85,14 +84,14 @@ class FieldMatcher(Matcher):
     def _holds(self, value: Any) -> bool:
         """Return whether one record's value passes."""
 
-    def _of_numbers(self, column: Column) -> Mask | None:
+    def _of_numbers(self, column: Column) -> Bools | None:
         """Test a column of numbers or truth values at once, if that can be done."""
         return None
 
     def __call__(self, record: Any) -> bool:
         return self._holds(read_field(record, self.field))
 
-    def of_batch(self, columns: Columns) -> Mask | None:
+    def of_batch(self, columns: Columns) -> Bools | None:
         column = columns.column(self.field)
         if column is None:
             return None
@@ -109,7 +108,7 @@ def holds_numbers(column: Column) -> bool:
     return column.dtype.kind in "fiub" and column.ndim == 1
 
 
-def each(test: Callable[..., bool], *columns: Column) -> Mask | None:
+def each(test: Callable[..., bool], *columns: Column) -> Bools | None:
     """Test columns value by value. A bad value gives ``None``, so that the error comes later, with its row's number."""
     values = [list(column) if column.dtype.kind == "f" else plain(column) for column in columns]
     try:
@@ -129,14 +128,14 @@ class Always(Matcher):
     def __call__(self, record: Any) -> bool:
         return True
 
-    def of_batch(self, columns: Columns) -> Mask:
+    def of_batch(self, columns: Columns) -> Bools:
         return np.ones(len(columns), bool)
 
     def fields_read(self) -> tuple[Field, ...]:
         return ()
 
 
-def _combined(parts: tuple[Predicate, ...], columns: Columns, operation: np.ufunc) -> Mask | None:
+def _combined(parts: tuple[Predicate, ...], columns: Columns, operation: np.ufunc) -> Bools | None:
     found = None
     for part in parts:
         mask = part.of_batch(columns) if isinstance(part, Matcher) else None
@@ -155,7 +154,7 @@ class _And(Matcher):
     def __call__(self, record: Any) -> bool:
         return all(part(record) for part in self.parts)
 
-    def of_batch(self, columns: Columns) -> Mask | None:
+    def of_batch(self, columns: Columns) -> Bools | None:
         return _combined(self.parts, columns, np.logical_and)
 
     def fields_read(self) -> tuple[Field, ...] | None:
@@ -174,7 +173,7 @@ class _Or(Matcher):
     def __call__(self, record: Any) -> bool:
         return any(part(record) for part in self.parts)
 
-    def of_batch(self, columns: Columns) -> Mask | None:
+    def of_batch(self, columns: Columns) -> Bools | None:
         return _combined(self.parts, columns, np.logical_or)
 
     def fields_read(self) -> tuple[Field, ...] | None:
@@ -194,7 +193,7 @@ class _Not(Matcher):
     def __call__(self, record: Any) -> bool:
         return not self.part(record)
 
-    def of_batch(self, columns: Columns) -> Mask | None:
+    def of_batch(self, columns: Columns) -> Bools | None:
         mask = self.part.of_batch(columns) if isinstance(self.part, Matcher) else None
         return None if mask is None else ~mask
 

@@ -14,7 +14,8 @@ import numpy as np
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules.columns import Column, Columns
 from lightning_dfdl.rules.declarative import listed
-from lightning_dfdl.rules.matchers.base import Anchor, FieldMatcher, Mask, Matcher, each, holds_numbers
+from lightning_dfdl.rules.matchers.base import Anchor, FieldMatcher, Matcher, each, holds_numbers
+from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.records import Field, items, read_field
 from lightning_dfdl.rules.values import date_in, is_date, moment_of, number_of
 
@@ -44,7 +45,7 @@ class Missing(FieldMatcher):
     def _holds(self, value: Any) -> bool:
         return all(isinstance(item, str) and not item.strip() for item in items(value))
 
-    def _of_numbers(self, column: Column) -> Mask:
+    def _of_numbers(self, column: Column) -> Bools:
         return np.asarray(column != column)
 
 
@@ -105,7 +106,7 @@ class OneOf(FieldMatcher):
     def _holds(self, value: Any) -> bool:
         return not self._spellings.isdisjoint(items(value))
 
-    def _of_numbers(self, column: Column) -> Mask:
+    def _of_numbers(self, column: Column) -> Bools:
         if (wanted := self._by_type.get(column.dtype)) is None:
             wanted = self._by_type[column.dtype] = _held_exactly(self.numbers, column.dtype)
         if len(wanted) == 1:
@@ -238,7 +239,7 @@ class Between(FieldMatcher):
             low, high, found = self.low, self.high, [number_of(item) for item in items(value)]
         return any(low <= item < high or (self.include_high and item == high) for item in found)
 
-    def _of_numbers(self, column: Column) -> Mask | None:
+    def _of_numbers(self, column: Column) -> Bools | None:
         if self.dated:
             return None
         if column.dtype.itemsize < 4:  # too narrow to compare with any bound
@@ -306,7 +307,7 @@ class Compare(Matcher):
     def __call__(self, record: Any) -> bool:
         return self._holds(read_field(record, self.field), read_field(record, self.other))
 
-    def of_batch(self, columns: Columns) -> Mask | None:
+    def of_batch(self, columns: Columns) -> Bools | None:
         left, right = columns.column(self.field), columns.column(self.other)
         if left is None or right is None:
             return None

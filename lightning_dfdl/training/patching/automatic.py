@@ -1,6 +1,5 @@
 """Putting the composed loss in place of the one that ``training_step`` returns."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -14,7 +13,7 @@ from lightning_dfdl.core.fusing import obstacle, state_of
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.loss import RuleLoss, sum_over_ranks
 from lightning_dfdl.core.step import RuleStep, Watcher
-from lightning_dfdl.errors import SetupError
+from lightning_dfdl.errors import SetupError, log
 from lightning_dfdl.training.patching.internals import (
     automatic_loop,
     is_logged_step,
@@ -24,8 +23,6 @@ from lightning_dfdl.training.patching.loaders import Outbox, members_of
 from lightning_dfdl.training.patching.moved_pixels import watching_pixels
 from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects, without_dropout
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
-
-_log = logging.getLogger("lightning.pytorch.dfdl")  # under Lightning's, whose handler prints it
 
 
 class TrainingStep(WrappedStep):
@@ -198,5 +195,5 @@ class AutomaticStep(TrainingStep):
                 reason = "a sharded model has to run equally often on every rank"
             self._fuses = reason is None and self.rows_are_independent
             if not self._fuses:
-                _log.info("fused=True is not used, since %s.", reason or "its rows were not seen to be independent")
+                log.info("fused=True is not used, since %s.", reason or "its rows were not seen to be independent")
         return {**result, "loss": total} if isinstance(result, Mapping) else total
