@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from itertools import product
 from pathlib import Path
@@ -18,6 +18,7 @@ from lightning_dfdl.errors import RuleError, SetupError, require
 from lightning_dfdl.rules import Rule
 from lightning_dfdl.rules.matchers import fields_of
 from lightning_dfdl.rules.predictions import shows_logits
+from lightning_dfdl.rules.records import copied
 from lightning_dfdl.rules.rule import only_paired
 from lightning_dfdl.serving.arrays import Form
 from lightning_dfdl.serving.conditions import Conditions
@@ -166,13 +167,15 @@ class GuardedModel(nn.Module):
         needed = guard.conditions.reads_records or self._limiting or layout.fields
         if isinstance(records, Tensor) or (records is None and needed):
             records = layout.records(raw if records is None else records, guard.conditions.fields + self._limits.fields)
+        elif isinstance(records, Mapping | np.ndarray):  # they may be views of inputs that the model scales in place
+            records = copied(records)
+        read = self._scaled(copied(raw)) if guard.rules.compiled.placed else raw
         limits, unreadable = self._limits.match(records)
         variants = self._variants(raw, torch.from_numpy(limits))
         edited = [layout.records(own, guard.conditions.fields) for own in variants if self._choices]
         scores, kind = self._scores(variants, more, named, by_name=inputs is None)
         if scores.ndim < 2 and (scores.ndim == 0 or not guard.space.fits(1) or (len(scores) > 1 and _rows(raw) == 1)):
             scores = scores[None]  # a batch of one row, which the model squeezed
-        read = self._scaled(raw) if guard.rules.compiled.placed else raw
         given = guard.read(scores, read)
         self._watched, self._outputs = True, kind or ("logits" if shows_logits(given.values) else None)
         matches, problems = guard.conditions.match(records, given.rows)

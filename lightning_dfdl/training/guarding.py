@@ -1,7 +1,7 @@
 """The callback that puts ``trainer.predict`` behind the guard."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +10,7 @@ from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.predictions import shows_logits
+from lightning_dfdl.rules.records import copied
 from lightning_dfdl.serving import Decided, Guard
 from lightning_dfdl.serving.ending import scores_of, watched
 
@@ -60,15 +61,17 @@ class GuardCallback(Callback):
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        inputs = records = batch[0] if isinstance(batch, list | tuple) and not isinstance(batch[0], str) else batch
+        first = batch[0] if isinstance(batch, list | tuple) and not isinstance(batch[0], str) else batch
+        reads_inputs = self._records is None or self.guard.rules.compiled.placed
+        inputs = records = copied(first) if reads_inputs else first  # a step may scale its batch in place
         loaders = trainer.predict_dataloaders
         loader = loaders[0] if isinstance(loaders, list | tuple) and len(loaders) == 1 else loaders
         rows = _rows_drawn(loader, batch_idx)
         if callable(self._records):
-            records = self._records(batch)
+            records = copied(self._records(batch))
         elif self._records is not None:
             records = _records_of(self._records, loader, rows)
-        self._batch = _copied(records), inputs, rows
+        self._batch = records, inputs, rows
 
     def _decide(self, step: Callable[[], Any]) -> Decided:
         if self._seen:
@@ -93,13 +96,6 @@ class GuardCallback(Callback):
         if self._patch is not None:
             self._patch.close()
         self._patch, self._batch = None, _NO_BATCH
-
-
-def _copied(records: Any) -> Any:
-    """A step may scale its batch in place."""
-    if isinstance(records, Mapping):
-        return {name: _copied(values) for name, values in records.items()}
-    return records.clone() if hasattr(records, "clone") else records
 
 
 def _rows_drawn(loader: Any, batch_idx: int) -> list[Any] | None:

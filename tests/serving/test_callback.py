@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Tenso
 
 from lightning_dfdl import GuardCallback
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.rules import Between, RuleSet
+from lightning_dfdl.rules import Always, Between, Rule, RuleSet
 from tests.serving.worlds import must
 from tests.training.world import trainer
 
@@ -28,13 +28,28 @@ def predict(field, records=None, ages=AGES, module=None, **loading):
 
 @pytest.mark.parametrize(
     ("field", "records"),
-    [(0, None), ("age", pd.DataFrame({"age": AGES[:, 0]})), ("age", lambda batch: {"age": batch[0][:, 0]})],
+    [
+        (0, None),
+        ("age", pd.DataFrame({"age": AGES[:, 0]})),
+        ("age", lambda batch: {"age": batch[0][:, 0]}),
+        (0, lambda batch: batch[0].numpy()),
+    ],
 )
 def test_each_batch_comes_back_decided(field, records):
     batches = predict(field, records, sampler=[4, 3, 2, 1, 0])
     assert torch.cat([batch.predictions for batch in batches]).tolist() == [0, 1, 0, 1, 0]
     assert batches[0].scores.tolist() == [0, pytest.approx(torch.tensor(1.18).sigmoid())]
     assert batches[0].reasons == [["minors"], []]
+
+
+def test_a_step_that_scales_in_place_does_not_change_what_a_where_reads():
+    class Tagging(L.LightningModule):
+        def predict_step(self, batch):
+            return batch.div_(100)[..., None] + torch.tensor([0.0, 2.0])
+
+    rules = RuleSet([Rule("high", Always(), "no", where=lambda x: x > 17, level="must")], ["no", "yes"])
+    (decided,) = trainer(GuardCallback(rules)).predict(Tagging(), DataLoader(AGES.T.clone()))
+    assert decided.predictions.tolist() == [[1, 0, 1, 0, 1]]
 
 
 def test_an_error_counts_rows_across_batches_and_leaves_the_module_as_it_was():

@@ -211,3 +211,15 @@ def test_it_needs_no_torch():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_model_that_scales_in_place_does_not_change_what_its_guard_reads():
+    ages = torch.tensor([[16.0], [40.0]])
+    rules = RuleSet([must("adults", "no", Between(low=18, field="age"))], ["no", "yes"], outputs="logits")
+    decided = Guard(rules).wrap(lambda x: x.div_(100) + 2).decide(ages, records={"age": ages[:, 0]})
+    assert decided.predictions.tolist() == [1, 0]
+    rules = RuleSet(
+        [Rule("adults", Always(), "no", where=lambda x: x > 17, level="must")], ["no", "yes"], outputs="logits"
+    )
+    decided = Guard(rules).wrap(lambda x: x.div_(100) + 2).decide(torch.tensor([[16.0, 40.0, 3.0]]))
+    assert decided.predictions.tolist() == [[1, 0, 1]]
