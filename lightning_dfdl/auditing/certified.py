@@ -164,7 +164,7 @@ def certify_adherence(
     if records is None and source.transforms_at_random():  # what is certified has to be what was matched
         with own_randomness():
             source = Source(rules, [dataset[row] for row in range(len(dataset))], "certified", samples)
-        assert source.index is not None
+    assert source.index is not None
     rows, numbers = source.index.pairs()
     if records is not None:  # a record matches even where the data set has None for its sample
         present = np.isin(rows, [row for row in np.unique(rows).tolist() if dataset[row] is not None])

@@ -68,6 +68,9 @@ class Audit:
     hardest: int = 1
     guarded: Mapping[str, float] = field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"score_metrics": {}, "guarded": {}} | state)  # a pickle of release 0.1.0 has neither
+
     @property
     def adherence(self) -> float:
         """The mean over the rules that have data, on real rows that match them."""

@@ -61,6 +61,9 @@ class ConfidenceModel:
     dirichlets: Mapping[tuple[int, ...], Floats]
     real_rows: Mapping[bytes, Tensor] = field(default_factory=dict, repr=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"real_rows": {}} | state)  # a pickle of release 0.1.0 has none
+
     @classmethod
     def from_accuracy(
         cls, predicates: Iterable[str], accuracy: float | Mapping[str, float], *, groups: Iterable[Iterable[str]] = ()

@@ -13,6 +13,7 @@ from lightning_dfdl.core.pooling import Pooling
 from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.rules.adherence import PARTS, Tally, overall
+from lightning_dfdl.rules.old_pickles import counted_by, settings_of
 from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Floats, Predictions
 from lightning_dfdl.rules.ruleset import RuleSet
@@ -44,10 +45,19 @@ class RuleAdherence(Metric):
 
     def __init__(self, rules: RuleSet, *, pooling: Pooling | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self._follow(rules, pooling)
+        self.add_state("counts", torch.from_numpy(self._tally.zeros()), dist_reduce_fx="sum")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_rules" not in state:  # as release 0.1.0 pickled it
+            self._follow(RuleSet(*counted_by(state), **settings_of(state["_space"])), None)
+            self.counts = self.counts * PARTS
+
+    def _follow(self, rules: RuleSet, pooling: Pooling | None) -> None:
         self._space, self._names, self._tally = rules.compiled.space, [rule.name for rule in rules], Tally(rules)
         self._rules, self._compiled = rules, rules.compiled
         self._reader = OutputReader(self._space, pooling, measuring=True)
-        self.add_state("counts", torch.from_numpy(self._tally.zeros()), dist_reduce_fx="sum")
 
     def _predictions(self, outputs: Any, rows: Shape) -> Predictions:
         if (

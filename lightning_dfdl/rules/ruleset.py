@@ -15,6 +15,7 @@ from lightning_dfdl.rules.consequences import AtLeast, AtMost, Consequence
 from lightning_dfdl.rules.files import read_rules, write_rules
 from lightning_dfdl.rules.fingerprint import digest
 from lightning_dfdl.rules.matchers import Always, listed
+from lightning_dfdl.rules.old_pickles import settings_of
 from lightning_dfdl.rules.rule import Rule, parts
 from lightning_dfdl.rules.space import OutputSpace, is_bin
 from lightning_dfdl.rules.word_lists import as_word_lists, kinds_of_tags
@@ -137,6 +138,11 @@ class RuleSet:
         True
         """
         write_rules(path, self._rules, regression=self.compiled.space.regression)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_space" in state:  # as release 0.1.0 pickled it
+            state = vars(RuleSet(state["_rules"], state["labels"], state["concepts"], **settings_of(state["_space"])))
+        vars(self).update(state)
 
     def __len__(self) -> int:
         return len(self._rules)

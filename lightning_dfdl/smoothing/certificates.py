@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -42,6 +42,9 @@ class Certificates:
         self._frame = pd.DataFrame(sorted(rows), columns=Row._fields)
         self.settings = Settings.from_header(header) if header else None
         self.header, self.precision = dict(header), header.get("precision")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"header": {}, "precision": None} | state)  # a pickle of release 0.1.0 has neither
 
     @classmethod
     def read(cls, path: StrPath) -> "Certificates":

@@ -81,6 +81,11 @@ class SmoothedClassifier(nn.Module):
         self._examined: tuple[int, int] | None = None  # which model proved independent, and in batches of how many
         self._width: int | None = None  # the one width of padded inputs, for a model whose scores depend on it
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_modules" not in state:  # as release 0.1.0 pickled it
+            state = vars(SmoothedClassifier(state["model"], state["sigma"]))
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
     @classmethod
     def from_certificates(cls, model: nn.Module, certificates: Certificates) -> "SmoothedClassifier":
         """Return the classifier of which some certificates speak, with their noise and in their precision.
@@ -92,7 +97,7 @@ class SmoothedClassifier(nn.Module):
         settings, header = getattr(certificates, "settings", None), getattr(certificates, "header", {})
         if settings is None:
             raise SetupError("These are no Certificates that record their noise. Pass one run of certify.")
-        smoothed = cls(model, settings.sigma, noise=settings.deletion, precision=header["precision"])
+        smoothed = cls(model, settings.sigma, noise=settings.deletion, precision=header.get("precision"))
         smoothed._reader.recorded = header.get("outputs")
         if header.get("format") == "1" and header["precision"] == "32-true":  # which it wrote for weights of any dtype
             smoothed.precision = None
