@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning_dfdl.training import DomainFaithfulCallback, GuardCallback, RuleAugmentDataModule
     from lightning_dfdl.tuning import search
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AnyOf",
     "CARDReasoner",

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_dfdl._files import check_version
 from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import to_device
 from lightning_dfdl.core.entry_costs import EntryCosts, counted, picked, summed
@@ -37,6 +38,7 @@ from lightning_dfdl.rules.rule import parts, swept
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
 from lightning_dfdl.rules.targets import Targets, concept_weights
 
+STATE_VERSION = 1
 _PLACES = ("head", "output", "both")
 
 
@@ -230,9 +232,10 @@ class RuleLoss(nn.Module):
 
     def get_extra_state(self) -> dict[str, Any]:
         state = {"head": self.concept_head.state_dict(), "weights": self.adapting.state_dict(), "updates": self.updates}
-        return state | {"scale": self.scale and self.scale.state_dict()}
+        return state | {"version": STATE_VERSION, "scale": self.scale and self.scale.state_dict()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        check_version(state.get("version", STATE_VERSION), STATE_VERSION, "The RuleLoss's state")
         self.concept_head.load_state_dict(state["head"])
         self.adapting.load_state_dict(state["weights"])
         self.updates = state["updates"]

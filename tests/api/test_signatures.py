@@ -3,16 +3,26 @@
 import importlib
 import inspect
 import json
+import pkgutil
+import re
 import runpy
 from pathlib import Path
 
 import typer
 
+import lightning_dfdl
 from lightning_dfdl.cli.main import app
 from lightning_dfdl.cli.recipes import shipped
 
 PINNED = Path(__file__).with_name("signatures.json")
 MODULES = ["", ".rules", ".training", ".auditing", ".tuning", ".card", ".smoothing", ".serving"]
+# What the manual teaches, and no subpackage's `__all__` lists.
+ALSO_PUBLIC = [
+    *("RuleLoss", "RuleLoss.forward", "RuleLoss.watch", "RuleLoss.update", "RuleLoss.head", "RuleLoss.weights"),
+    *("RuleLoader", "RuleLoader.hint_verdicts", "RuleBatch", "RuleBatch.to"),
+    *("core.step.RuleStep.total", "rules.hints.verdicts"),
+    *(f"serving.module.GuardedModel.{method}" for method in ("forward", "decide", "to_onnx")),
+]
 
 
 def arguments(function):
@@ -51,6 +61,8 @@ def surface():
         for name in module.__all__:
             pinned = dict(members(f"{module.__name__}.{name}", getattr(module, name)))
             found |= pinned if suffix else {f"{module.__name__}.{name}": []}  # its subpackage pins the rest
+    for name in (f"lightning_dfdl.{name}" for name in ALSO_PUBLIC):
+        found[name] = arguments(value) if callable(value := pkgutil.resolve_name(name)) else []
     return found
 
 
@@ -80,6 +92,11 @@ def test_every_public_name_documents_its_arguments_and_has_an_example():
                 words = [] if is_result else [">>>", *(argument.strip("*=") for argument in arguments(value))]
                 lacking += [f"{name}: {word}" for word in words if word not in text]
     assert lacking == []
+
+
+def test_the_package_and_its_metadata_state_one_version():
+    stated = re.search(r'(?m)^version = "(.*)"', (Path(__file__).parents[2] / "pyproject.toml").read_text())
+    assert stated[1] == lightning_dfdl.__version__
 
 
 def test_the_comparison_can_fail():

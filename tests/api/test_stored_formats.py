@@ -4,13 +4,28 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from lightning_dfdl import CARDReasoner, Certificates, ClauseSet, DFDLWarning, RuleAugmentDataModule, RuleSet
+from lightning_dfdl import (
+    CARDReasoner,
+    Certificates,
+    ClauseSet,
+    DFDLError,
+    DFDLWarning,
+    RuleAugmentDataModule,
+    RuleLoss,
+    RuleSet,
+)
 from lightning_dfdl.auditing import Audit
+from lightning_dfdl.smoothing import Deletion
+from lightning_dfdl.tuning import read_trials
 from tests.rules.test_files import EXPECTED, LABELS, SUFFIXES
+from tests.training.test_plain_loop import LEVELS
+from tests.training.test_targets import VALUED, Regressor
 from tests.training.world import RULES, Plain, assert_same, by_hand, loader, plugin, trainer
+from tests.tuning.test_levels import SOUND, searched, wrong
 from tests.tuning.test_search import run
 
 STORED = Path(__file__).with_name("stored")
@@ -57,3 +72,52 @@ def test_clauses_and_a_reasoner():
 def test_certificates():
     certificates = Certificates.read(STORED / "certificates-1.tsv")
     assert (len(certificates), certificates.certified_accuracy(0.25)) == (6, pytest.approx(5 / 6))
+
+
+def test_certificates_of_format_2():
+    gaussian, edits = (Certificates.read(STORED / f"certificates-2{kind}.tsv") for kind in ("", "-deletion"))
+    assert gaussian.to_frame().samples.tolist() == [1600, 700, 900, 1500, 3000, 1200, 1100]
+    assert (gaussian.certified_accuracy(0.5), gaussian.acr) == pytest.approx((4 / 7, 4.51980573064 / 7))
+    assert (edits.settings.deletion, edits.settings.radii) == (Deletion(0.6, keep=[3]), (0, 1))
+    assert (edits.certified_accuracy(1), edits.to_frame().samples.tolist()) == (1, [100, 197, 100])
+
+
+def test_an_audit_of_format_2():
+    table = Audit.read(STORED / "audit-2.json").table
+    assert table[["rule", "level", "support", "counterfactual_adherence"]].to_numpy().tolist() == [
+        ["minors", "must", 2, 0.5],
+        ["older", "should", 6, 1],
+        ["fair", "should", 6, 0],
+        ["adults", "should", 4, 1],
+    ]
+
+
+@pytest.mark.filterwarnings("error::lightning_dfdl.DFDLWarning")
+def test_a_regressions_checkpoint_restores_its_scale():
+    callback, data = plugin(VALUED), RuleAugmentDataModule(loader(), VALUED)
+    trainer(callback).fit(Regressor(), datamodule=data, ckpt_path=STORED / "training-2-regression.ckpt")
+    scale = callback.state_dict()["scale"]
+    assert scale["steps"] == 6
+    assert np.ravel(scale["state"]) == pytest.approx([1.083333, 1.150751, 0.672743, 0.522545, 0.981249, 1.196033])
+
+
+def test_the_state_of_a_rule_loss():
+    rule_loss, state = RuleLoss(LEVELS), torch.load(STORED / "rule-loss-1.pt", weights_only=True)
+    rule_loss.load_state_dict(state)
+    assert (rule_loss.updates, rule_loss.weights) == (6, pytest.approx({"must": 0.941765, "up": 1.171644}))
+    assert rule_loss.head.bias.tolist() == pytest.approx([-0.005, 0.0034, -0.0011], abs=1e-4)
+    state["_extra_state"]["version"] = 2
+    with pytest.raises(DFDLError, match="Upgrade"):
+        rule_loss.load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore:The winner was trained without")
+def test_a_study_that_dropped_a_rule():
+    shutil.copy(STORED / "study-1-dropped.db", "study.db")
+    assert read_trials("study.db")[["role", "metric", "dropped rules"]].to_numpy().tolist() == [
+        ["baseline", 0.765625, 0],
+        ["guess", 0.984375, 0],
+        ["trimmed", 1, 1],
+    ]
+    resumed = searched(SOUND, wrong(), storage="study.db", guess={"alpha": 0.8}, n_trials=3)[0]
+    assert resumed.dropped == {"<b>wrong</b>": "0 of 21 labels agree"}
