@@ -25,10 +25,10 @@ from lightning_dfdl.smoothing import (
     SmoothAdvCallback,
     certify,
 )
-from lightning_dfdl.tasks import fashion, recipe
+from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.certified_runs import fit
 from lightning_dfdl.tasks.words.predictors import batches
-from recipes.fashion_mnist import LeNet
+from recipes.fashion_mnist import LeNet, load
 
 SIGMA, FAILURE_PROB, PUBLISHED_N = 0.5, 0.001, 100_000
 HELD_OUT, BATCH, RESAMPLES = 1000, 100, 200
@@ -93,7 +93,7 @@ def main(
 ) -> None:
     """Train each method, and certify the first test images at sigma 0.5."""
     out = out / f"seed-{seed}"
-    train, test = fashion.load(data, out.parent)
+    train, test = load(data, out.parent)
     examples = (
         Subset(train, range(len(train) - HELD_OUT, len(train))[:images]) if validate else Subset(test, range(images))
     )

@@ -30,7 +30,7 @@ class Method:
     Attributes:
         fit: ``"independent"`` for pseudo-data whose predictors err independently, ``"pseudo"`` for pseudo-data with
             real rows replayed, ``"real"`` for noisy validation outputs, ``"none"`` to leave weights at 1.
-        unreliable: Two of the five positions are read by a network that never saw noise.
+        unreliable: Two of the five positions are read by a network that trained briefly, and never saw noise.
     """
 
     implied: tuple[int, ...] = (1, 2)
@@ -113,7 +113,8 @@ class Comparison(Workshop):
         predictors = self.predictors(members[0], self.letter_network())
         pipelines = [self.pipeline(predictors, {name: one for name, one in methods.items() if not one.unreliable})]
         if unreliable := {name: one for name, one in methods.items() if one.unreliable}:
-            mixed, spoilt = list(predictors), self.predictors(members[0], self.letter_network(reliable=False))
+            hasty = replace(self, epochs=max(self.epochs // 10, 1)).letter_network("unreliable letters", noise=False)
+            mixed, spoilt = list(predictors), self.predictors(members[0], hasty)
             for position in UNRELIABLE_POSITIONS:
                 mixed[1 + position] = spoilt[1 + position]
             pipelines.append(self.pipeline(mixed, unreliable))

@@ -50,12 +50,13 @@ def main(
         most, rows_per_class, n, n0 = 4, 100, min(n, 40), 10
     asked = runs.checked_radii(radii, sigma, n)
 
-    # 1. The knowledge, and what each predicate is for each of the 50 animals.
+    # 1. The data, and the knowledge: each animal's attributes and group, as four sets of clauses.
     knowledge = Knowledge.read(folder)
     clause_sets = knowledge.clause_sets()
     train, val, test = images.split(folder, knowledge.animals, knowledge.parents, size, seed, most=most)
 
-    # 2. The predictors, under the noise that certification will add.
+    # 2. The predictors. Each is a torchvision network, fitted with GaussianNoiseCallback(sigma): the noise that
+    #    certification will add. A second run loads them from --out.
     settings = {"data": str(folder.resolve()), "images": len(train), "sigma": sigma, "backbone": backbone}
     settings |= {"pretrained": pretrained, "size": size, "epochs": epochs, "batch_size": batch_size, "seed": seed}
     kept = out / f"predictors-{runs.run_name(settings)}"
@@ -69,6 +70,7 @@ def main(
     pipeline = card.CARDPipeline(predictors, baselines | reasoners)
 
     # 3. The weights, from simulated animals whose confidences imitate the predictors on noisy validation images.
+    #    runs.fit is Trainer(...).fit(reasoner, pseudo_data), and keeps the result.
     trainer = cluster_trainer(**options)
     loader = DataLoader(val.labelled(torch.arange(len(knowledge.animals))), batch_size, num_workers=workers)
     pipeline.to(trainer.strategy.root_device)

@@ -129,7 +129,7 @@ def main(
     guard = Guard(rules) if onnx else None  # it refuses a must that it cannot enforce, so ask before training
     ruled = RuleAugmentDataModule(train, rules, val=val, records=rows, encode_batch=scaler, seed=seed)
 
-    # 3. Where an ordinary model breaks the rules.
+    # 3. Where an ordinary model breaks the rules. cluster_trainer is L.Trainer, safe for several fits in a SLURM job.
     L.seed_everything(seed, verbose=False)
     plain = Lender(customers.shape[1])
     cluster_trainer(**options).fit(plain, train, val)

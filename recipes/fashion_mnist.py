@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import lightning as L
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from typer import Option
 
+from lightning_dfdl._files import read_bytes
 from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl.errors import DataError, require
 from lightning_dfdl.smoothing import (
     ConsistencyCallback,
     DenoisedClassifier,
@@ -26,7 +29,42 @@ from lightning_dfdl.smoothing import (
     summarize,
 )
 from lightning_dfdl.tasks import certified_runs as runs
-from lightning_dfdl.tasks import fashion, recipe
+from lightning_dfdl.tasks import recipe
+
+DEBIAN = Path("/usr/share/datasets/fashion-mnist")
+METHODS = ("plain", "gaussian", "consistency", "smoothadv", "denoiser")
+
+
+def load(folder: Path | None, downloads: Path) -> tuple[TensorDataset, TensorDataset]:
+    """Return the training and test sets, as (1, 28, 28) in [0, 1]. With no folder: Debian's copy, or a download."""
+    if folder is None and not DEBIAN.is_dir():
+        try:
+            require("torchvision.datasets", "vision").FashionMNIST(downloads, download=True)
+        except (RuntimeError, OSError) as error:
+            raise DataError("Cannot download Fashion-MNIST. Pass --data, the folder of its four files.") from error
+    folder = folder or (DEBIAN if DEBIAN.is_dir() else downloads)
+    return read_split(folder, "train"), read_split(folder, "t10k")
+
+
+def read_split(folder: Path, name: str) -> TensorDataset:
+    images, labels = (
+        read_array(folder, f"{name}-images-idx3-ubyte", 28, 28),
+        read_array(folder, f"{name}-labels-idx1-ubyte"),
+    )
+    if len(images) != len(labels):
+        raise DataError(f"{folder} has {len(images)} {name} images and {len(labels)} labels. Fetch them again.")
+    return TensorDataset(images[:, None] / 255, labels.long())
+
+
+def read_array(folder: Path, name: str, *shape: int) -> Tensor:
+    places = [folder / inner / f"{name}{end}" for inner in ("", "FashionMNIST/raw") for end in ("", ".gz")]
+    if (path := next((place for place in places if place.is_file()), None)) is None:
+        raise DataError(f"{folder} has no {name} or {name}.gz. Pass --data, the folder of Fashion-MNIST's four files.")
+    data, start = read_bytes(path), 8 + 4 * len(shape)
+    rows = int.from_bytes(data[4:8], "big")
+    if data[:4] != bytes([0, 0, 8, 1 + len(shape)]) or not 0 < rows * np.prod(shape) == len(data) - start:
+        raise DataError(f"{path} is not a whole file of Fashion-MNIST. Fetch it again.")
+    return torch.tensor(np.frombuffer(data, np.uint8, offset=start)).view(rows, *shape)
 
 
 class LeNet(L.LightningModule):
@@ -55,7 +93,7 @@ class LeNet(L.LightningModule):
 
 def main(
     data: Annotated[Path | None, Option(help="The folder of the four files, or torchvision's root.")] = None,
-    methods: Annotated[str, Option(help="Comma-separated.")] = "plain,gaussian,consistency,smoothadv,denoiser",
+    methods: Annotated[str, Option(help="Comma-separated.")] = ",".join(METHODS),
     sigma: Annotated[float, Option(help="Noise level, for pixels from 0 to 1.")] = 0.5,
     epochs: Annotated[int, Option(help="Passes over the training images, for each method.", min=1)] = 5,
     images: Annotated[int, Option(help="Certify the first so many test images.", min=1)] = 500,
@@ -68,6 +106,18 @@ def main(
 ) -> None:
     """Train in each way, certify, and draw the curves."""
     options = recipe.trainer_options(accelerator, devices)
+    chosen = recipe.choose("--methods", methods, METHODS)
+
+    # 1. The data.
+    train, test = load(data, out)
+    if quick:
+        train, epochs, images, n = TensorDataset(*train[:1000]), 1, min(images, 10), min(n, 200)
+    runs.checked_radii("", sigma, n)
+    test, loader = TensorDataset(*test[:images]), DataLoader(train, batch_size=100, shuffle=True)
+    settings = {"data": runs.digest(*train.tensors), "sigma": sigma, "epochs": epochs, "seed": seed}
+    folder = out / f"models-{runs.run_name(settings)}"
+
+    # 2. Training: the same module each time, and one callback for the noise.
     callbacks = {
         "plain": [],
         "gaussian": [GaussianNoiseCallback(sigma)],
@@ -75,14 +125,6 @@ def main(
         "smoothadv": [SmoothAdvCallback(sigma)],
         "denoiser": [],
     }
-    chosen = recipe.choose("--methods", methods, callbacks)
-    train, test = fashion.load(data, out)
-    if quick:
-        train, epochs, images, n = TensorDataset(*train[:1000]), 1, min(images, 10), min(n, 200)
-    runs.checked_radii("", sigma, n)
-    test, loader = TensorDataset(*test[:images]), DataLoader(train, batch_size=100, shuffle=True)
-    settings = {"data": runs.digest(*train.tensors), "sigma": sigma, "epochs": epochs, "seed": seed}
-    folder = out / f"models-{runs.run_name(settings)}"
 
     def trained(method: str) -> L.LightningModule:
         """``runs.fit`` is ``Trainer(callbacks=...).fit(model, loader)``, and keeps the weights for the next run."""
@@ -92,6 +134,7 @@ def main(
         runs.fit(model, loader, folder / f"{method}.pt", callbacks=callbacks[method], max_epochs=epochs, **options)
         return model
 
+    # 3. The certificates. A run that was stopped goes on from the rows that it wrote.
     results, settings = {}, settings | {"images": len(test), "n": n}
     for method in chosen:
         recipe.say(f"{method}:")

@@ -39,6 +39,8 @@ def main(
     from lightning_dfdl.tasks.words.methods import MAIN
 
     options = recipe.trainer_options(accelerator, devices)
+
+    # 1. The data: images of five letters each, labelled with their word.
     sizes, rows_per_class = sources.Sizes(), 10_000
     if quick:
         sizes, rows_per_class, epochs, n = sources.Sizes(40, 4, 1), 100, min(epochs, 8), min(n, 200)
@@ -47,13 +49,14 @@ def main(
         sigma = 0.25 if words.test.images.shape[-1] == 28 else 1.0
     asked = runs.checked_radii(radii, sigma, n)
 
-    # 1. The predictors, under the noise that certification will add. A second run loads them from --out.
+    # 2. The predictors. Each is an ordinary module, fitted with GaussianNoiseCallback(sigma): the noise that
+    #    certification will add. A second run loads them from --out.
     workshop = training.Workshop(words, sigma, width, epochs, seed=seed, options=options, out=out)
     members = [workshop.word_network(member) for member in range(max(sween, 1))]
     predictors = workshop.predictors(members[0], workshop.letter_network())
     ensembles = {f"SWEEN of {sween}": workshop.ensemble(members)} if sween else {}
 
-    # 2. The knowledge: a word implies one or two of its letters, and three or four of them imply the word.
+    # 3. The knowledge: a word implies one or two of its letters, and three or four of them imply the word.
     clauses = card.main_clauses(words.words) + card.word_clauses(words.words)
     reasoners = {
         "all weights 1": card.CARDReasoner(clauses),
@@ -62,14 +65,15 @@ def main(
     }
     pipeline = card.CARDPipeline(predictors, reasoners)
 
-    # 3. The weights, from simulated confidences that imitate the predictors on noisy validation words.
+    # 4. The weights, from simulated confidences that imitate the predictors on noisy validation words.
+    #    runs.fit is Trainer(...).fit(reasoner, pseudo_data), and keeps the result.
     s, labels = pipeline.noisy_confidences([words.val], sigma, clauses.predicates, copies=20, seed=seed).tensors
     confidences = card.ConfidenceModel.fit(clauses.predicates, s, words.truth[labels], groups=pipeline.groups)
     for name in ("pseudo-trained", "log costs pseudo-trained"):
         pseudo_data = card.PseudoDataModule(clauses, confidences, rows_per_class=rows_per_class, seed=seed)
         runs.fit(reasoners[name], pseudo_data, workshop.kept(name), max_epochs=10, **options)
 
-    # 4. The certificates: every method, and each letter of its word, on the same noisy copies.
+    # 5. The certificates: every method, and each letter of its word, on the same noisy copies.
     settings = {"data": words.name, "sigma": sigma, "n": n, "radii": asked, "epochs": epochs, "width": width}
     settings |= {"sween": sween, "seed": seed, "quick": quick}
     model = contest.Contest([pipeline], ensembles, words.spelling, by_letter=[MAIN, *ensembles, *reasoners])

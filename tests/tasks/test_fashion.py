@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.tasks import fashion
+from recipes import fashion_mnist as fashion
 from tests.tasks.recipes import run_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_dfdl.DFDLWarning")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import lightning as L
 
@@ -15,6 +15,7 @@ from lightning_dfdl.tasks.words.data import LENGTH, WordData
 from lightning_dfdl.tasks.words.predictors import MLP, AtPosition, batches
 
 _WORDS_PER_BATCH = 500
+M = TypeVar("M", bound=L.LightningModule)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Workshop:
         """Return the file for one model's weights."""
         return self.out and self.out / f"models-{self._run_name}" / f"{name.replace(' ', '-')}.pt"
 
-    def _fit(self, name: str, build: Callable[[], Any], data: Any, epochs: int, noise: bool, stream: int = 0) -> Any:
+    def _fit(self, name: str, build: Callable[[], M], data: Any, epochs: int, noise: bool = True, stream: int = 0) -> M:
         L.seed_everything((self.seed * 100 + stream) % 2**32, verbose=False)
         model, callbacks = build(), [GaussianNoiseCallback(self.sigma)] * noise
         fit(model, data, self.kept(name), max_epochs=epochs, callbacks=callbacks, **self.options)
@@ -56,35 +57,19 @@ class Workshop:
     def word_network(self, member: int = 0) -> MLP:
         """Train a main predictor. Each ``member`` has its own start, order and noise."""
         images, labels = self.data.train
-        loader = batches(images, labels, _WORDS_PER_BATCH)
-        network: MLP = self._fit(
-            f"word {member}",
-            lambda: MLP(images, len(self.data.words), self.width, weight_decay=0.3),
-            loader,
-            self.epochs,
-            noise=True,
-            stream=member,
-        )
-        return network
+        build = partial(MLP, images, len(self.data.words), self.width, weight_decay=0.3)
+        return self._fit(f"word {member}", build, batches(images, labels, _WORDS_PER_BATCH), self.epochs, stream=member)
 
-    def letter_network(self, *, reliable: bool = True) -> MLP:
-        """Train one network on the training words' letters. An unreliable one trains briefly, and without noise."""
+    def letter_network(self, name: str = "letters", *, noise: bool = True) -> MLP:
+        """Train one network on the training words' letters."""
         images, labels = self.data.train.images.flatten(0, 1), self.data.spelling[self.data.train.labels].flatten()
-        network: MLP = self._fit(
-            "letters" if reliable else "unreliable letters",
-            lambda: MLP(images, 26, self.width, weight_decay=0.1),
-            batches(images, labels, LENGTH * _WORDS_PER_BATCH),
-            self.epochs if reliable else max(self.epochs // 10, 1),
-            noise=reliable,
-            stream=99,
-        )
-        return network
+        build = partial(MLP, images, 26, self.width, weight_decay=0.1)
+        return self._fit(name, build, batches(images, labels, LENGTH * _WORDS_PER_BATCH), self.epochs, noise, stream=99)
 
     def ensemble(self, members: Sequence[MLP]) -> SWEEN:
         """Fit SWEEN's weights on noisy validation words."""
         loader = batches(*self.data.val, _WORDS_PER_BATCH)
-        ensemble: SWEEN = self._fit(f"SWEEN of {len(members)}", lambda: SWEEN(members), loader, self.copies, noise=True)
-        return ensemble
+        return self._fit(f"SWEEN of {len(members)}", partial(SWEEN, members), loader, self.copies)
 
     def predictors(self, word: MLP, letters: MLP) -> list[Predictor]:
         """Name the main predictor's outputs, and the letter network's at each position."""
