@@ -1,5 +1,6 @@
 """The word-list rule on samples of Jigsaw: every variant on a small encoder, and baseline and DFDL on MiniLM."""
 
+import math
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,20 +13,20 @@ from transformers import AutoModel, BertConfig, BertModel
 
 from benchmarks.data import data_folder
 from benchmarks.ledger import Ledger
-from benchmarks.variants import TUNING_SEED, test_once, tuned_once
+from benchmarks.variants import TUNING_SEED, test_once, trained, tuned_once
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.rules import Contains
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.toxicity.comments import LABELS, Comment, held_out
 from lightning_dfdl.tasks.toxicity.encoder import load_tokenizer
 from lightning_dfdl.tasks.toxicity.lexicon import Lexicon
-from lightning_dfdl.tasks.variants import NAMES, summarize
-from recipes.toxicity import Task, comments_of
+from lightning_dfdl.tasks.variants import NAMES, Problem, summarize
+from lightning_dfdl.tasks.variants.training import BASELINE, Baselines
+from recipes.toxicity import KINDS, comments_of, exam_of, problem_of, rules_of, seeming_harmless
 
 MINILM, SMALL = "sentence-transformers/all-MiniLM-L6-v2", Path("runs/benchmarks/small_encoder")
-WIDTH, MAX_LENGTH, SHORT, SHORT_ROWS = 64, 64, 32, 2000
+WIDTH, MAX_LENGTH, SHORT, SHORT_ROWS, BATCH_SIZE = 64, 64, 32, 2000, 32
 PARTS = {"small": (NAMES, 4, 3), "pieces": (["dfdl"], 0, 3), "minilm": (["baseline", "dfdl"], 0, 2)}  # trials, seeds
-KINDS = ("listed word", "held-out word", "harmless word")
 TABLES = (
     ["AUC", *LABELS, "adherence"],
     [*(f"{figure}: {kind}" for kind in KINDS[:2] for figure in ("flagged", "AUC"))],
@@ -47,43 +48,54 @@ def small_encoder() -> str:
     return str(SMALL)
 
 
-def jigsaw(folder: Path, *, small: bool) -> Task:
-    train, validation = held_out(comments_of(folder / "jigsaw" / "train_enriched.csv"), 0.15, seed=0)
-    terms = Lexicon.read(folder / "lexicons" / "ldnoobw_en.txt").terms
-    lexicon = Lexicon({term: terms[term] for term in terms if term.isalpha()})  # its phrases are mostly of plain words
-    if small:
-        return Task(train, validation, lexicon, small_encoder(), MAX_LENGTH, epochs=3, batch_size=32, lr=0.001)
+def short(comments: list[Comment]) -> list[Comment]:
     tokenizer = load_tokenizer(MINILM)
-
-    def short(comments: list[Comment]) -> list[Comment]:
-        return [comment for comment in comments if len(tokenizer(comment[0], truncation=True)["input_ids"]) <= SHORT]
-
-    return Task(
-        short(train)[:SHORT_ROWS], short(validation), lexicon, MINILM, MAX_LENGTH, epochs=2, batch_size=32, lr=2e-4
-    )
+    return [comment for comment in comments if len(tokenizer(comment[0], truncation=True)["input_ids"]) <= SHORT]
 
 
 def main(
     part: Annotated[str, typer.Argument(help="small, pieces (small without whole words) or minilm.")] = "small",
+    variants: Annotated[str, typer.Option(help="Only these of the part's variants.")] = "",
 ) -> None:
     part = recipe.choose("PART", part, PARTS)[0]
     (names, trials, seeds), folder = PARTS[part], data_folder("jigsaw", "lexicons", "hatecheck")
-    task = replace(jigsaw(folder, small=part != "minilm"), whole_words=part != "pieces")
+    names = recipe.choose("--variants", variants or ",".join(names), names)
+    train, validation = held_out(comments_of(folder / "jigsaw" / "train_enriched.csv"), 0.15, seed=0)
+    if part == "minilm":
+        train, validation, model, epochs, lr = short(train)[:SHORT_ROWS], short(validation), MINILM, 2, 2e-4
+    else:
+        model, epochs, lr = small_encoder(), 3, 0.001
+    terms = Lexicon.read(folder / "lexicons" / "ldnoobw_en.txt").terms
+    lexicon = Lexicon({term: terms[term] for term in terms if term.isalpha()})  # its phrases are mostly of plain words
+    listed, unlisted = lexicon.split(0.2, seed=0)
+    tokenizer = load_tokenizer(model, whole_words=[] if part == "pieces" else list(listed.terms))
+
     tested = comments_of(folder / "jigsaw" / "test_natural.csv")
     cases = pd.read_csv(folder / "hatecheck" / "test_suite_cases.csv")
     profanity = cases["test_case"][cases["functionality"] == "profanity_nh"].str.strip().tolist()
-    exam, is_listed = task.exam(tested, **{"harmless profanity": profanity}), Contains(task.listed.terms)
+    exam = exam_of(tested, lexicon, unlisted, tokenizer, MAX_LENGTH, **{"harmless profanity": profanity})
+    is_listed = Contains(listed.terms)
     labels = pd.DataFrame([labels for text, labels in tested if is_listed(text)], columns=LABELS)
     print(f"Of {len(labels)} test comments with a listed word:", labels.mean().round(2).to_dict())
     print(f"{sum(map(is_listed, profanity))} of {len(profanity)} harmless profanities hold a listed word.")
-    print(f"{len(task.train):,} training rows, {len(task.listed.terms)} listed words, {len(task.unlisted)} held out.")
+    print(f"{len(train):,} training rows, {len(listed.terms)} listed words, {len(unlisted)} held out.")
 
-    problem = cache(partial(task.problem, TUNING_SEED, **recipe.trainer_options("cpu", 1)))
+    baselines: Baselines = {}
+
+    @cache
+    def problem() -> Problem:
+        """The tuning seed's baseline says which comments seem harmless, for every run."""
+        rules = partial(rules_of, listed.by_labels([]), tokenizer, MAX_LENGTH)
+        training = {"steps": epochs * math.ceil(len(train) / BATCH_SIZE), "batch_size": BATCH_SIZE, "lr": lr}
+        first = problem_of(train, validation, rules(), model, tokenizer, MAX_LENGTH, **training)
+        plain = trained(first, BASELINE, TUNING_SEED, baselines)
+        return replace(first, rules=rules(seeming_harmless(plain, [*train, *validation])))
+
     tuning, ledger = Ledger(f"toxicity_{part}_tuning"), Ledger(f"toxicity_{part}")
-    variants = [tuned_once(tuning, lambda _: problem(), name, trials) for name in names]
+    chosen = tuned_once(tuning, lambda _: problem(), names, trials, baselines)
     for seed in range(seeds):
-        test_once(ledger, lambda _: problem(), exam, variants, seed)
-    print(*variants, sep="\n")
+        test_once(ledger, lambda _: problem(), exam, chosen, seed)
+    print(*chosen, sep="\n")
     for columns in TABLES:
         print_table(summarize(ledger.frame(), columns))
 

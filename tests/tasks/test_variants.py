@@ -1,5 +1,6 @@
 import itertools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from lightning_dfdl import AnyOf, Rule, RuleSet
 from lightning_dfdl.rules import Between, SetField
 from lightning_dfdl.tasks import recipe
-from lightning_dfdl.tasks.variants import Problem, Variant, fit, joined, training, tuned
+from lightning_dfdl.tasks.variants import Problem, Variant, compare, fit, joined, training, tuned
 from lightning_dfdl.tasks.variants.distillation import STRENGTH, projected_labels, projected_values
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
 
@@ -90,3 +91,22 @@ def test_with_a_tolerance_a_weight_is_tuned_for_adherence():
     assert tuned(problem(tolerance=0.1), "ra", 2, 0, **OPTIONS).weight == pytest.approx(0.2)
     model = fit(problem(tolerance=0.1, steps=2), Variant("ra", 0.2), 0, **OPTIONS)
     assert training._merit(model, baseline_score=model.best_score + 0.2) == -math.inf
+
+
+def test_a_comparison_trains_no_baseline_twice_and_finds_what_separate_runs_find():
+    built, names = [], ["baseline", "distillation", "ra", "dfdl"]
+    task = problem(steps=8, validations=2, network=lambda hints: built.append(1) or Network(hints))
+
+    def examine(model):
+        return {"outputs": model.outputs([[0.5, 3.0]]).tolist()}
+
+    rows = compare(lambda _: task, examine, names, [0], 2, **OPTIONS)
+    with_rules = sum(row["weight"] > 0 for row in rows)
+    assert len(built) == 1 + len(names) + with_rules  # the first trial is shared, and each has a second of its own
+    for row, name in zip(rows, names, strict=True):
+        assert row["outputs"] == examine(fit(task, tuned(task, name, 2, 0, **OPTIONS), 0, **OPTIONS))["outputs"]
+
+
+def test_a_fit_shows_its_steps(capsys):
+    fit(problem(steps=9), Variant("baseline"), 3, **OPTIONS)
+    assert re.search(r"baseline, seed 3 \S+ 9/9", capsys.readouterr().err)

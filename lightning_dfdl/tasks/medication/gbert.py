@@ -15,6 +15,7 @@ from lightning_dfdl.errors import SetupError
 from lightning_dfdl.tasks.medication import codes
 from lightning_dfdl.tasks.medication.ontology import ABSENT, HEADS, Ontology, OntologyEmbedding
 from lightning_dfdl.tasks.medication.visits import Record, Visit
+from lightning_dfdl.tasks.progress import StepBar
 from lightning_dfdl.tasks.variants import Batch
 from lightning_dfdl.tasks.variants.learner import loader
 
@@ -108,7 +109,8 @@ def pretrain(
     """Pre-train an encoder in place, on training visits only."""
     module = Pretraining(encoder, lr)
     data = loader(visits, batch_size, module.collate, shuffle=True)
-    cluster_trainer(max_steps=steps, max_epochs=-1, enable_progress_bar=False, **options).fit(module, data)
+    schedule = {"max_steps": steps, "max_epochs": -1, "enable_progress_bar": False}
+    cluster_trainer(callbacks=[StepBar("pre-training")], **schedule | options).fit(module, data)
 
 
 def _head(inputs: int, outputs: int, dropout: float) -> nn.Sequential:

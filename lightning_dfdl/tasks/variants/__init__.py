@@ -1,6 +1,6 @@
 """The ways to use rules that the recipes compare, written once for every task."""
 
-from lightning_dfdl.tasks.variants.comparison import compare, conclude, summarize
+from lightning_dfdl.tasks.variants.comparison import compare, conclude, result_of, summarize
 from lightning_dfdl.tasks.variants.learner import Learner
 from lightning_dfdl.tasks.variants.problem import Batch, Problem, joined
 from lightning_dfdl.tasks.variants.training import NAMES, Variant, fit, tuned
@@ -15,6 +15,7 @@ __all__ = [
     "conclude",
     "fit",
     "joined",
+    "result_of",
     "summarize",
     "tuned",
 ]

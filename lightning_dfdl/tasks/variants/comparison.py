@@ -12,7 +12,7 @@ from lightning_dfdl.reporting import plots
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.variants.learner import Learner
 from lightning_dfdl.tasks.variants.problem import Problem
-from lightning_dfdl.tasks.variants.training import Variant, fit, tuned
+from lightning_dfdl.tasks.variants.training import BASELINE, Variant, fit_or_reuse, tuned
 
 Row = dict[str, Any]
 _SETTINGS = ["seed", *(field.name for field in fields(Variant))]
@@ -30,17 +30,21 @@ def compare(
     names: Sequence[str],
     seeds: Sequence[int],
     trials: int,
+    baseline: Learner | None = None,
     **options: Any,
 ) -> list[Row]:
-    """Tune each variant with the first seed, train it with every seed, and return what ``examine`` finds."""
+    """Tune each variant with the first seed, train it with every seed, and return what ``examine`` finds.
+
+    ``baseline`` is the first seed's model without rules, if that has been trained already.
+    """
     rows, variants = [], {}
     for seed in seeds:
-        problem = problem_of(seed)
-        for name in names:
-            recipe.say(f"Training {name} with seed {seed}")
+        problem, baselines = problem_of(seed), {BASELINE: baseline} if baseline and seed == seeds[0] else {}
+        for name in sorted(names, key=lambda name: name != "dfdl"):  # its search goes first, and leaves a baseline
             if name not in variants:
-                variants[name] = tuned(problem, name, trials, seed, **options)
-            rows.append(result_of(variants[name], seed, examine(fit(problem, variants[name], seed, **options))))
+                variants[name] = tuned(problem, name, trials, seed, baselines, **options)
+        for variant in (variants[name] for name in names):
+            rows.append(result_of(variant, seed, examine(fit_or_reuse(problem, variant, seed, baselines, **options))))
     return rows
 
 

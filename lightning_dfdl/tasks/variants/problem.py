@@ -42,6 +42,12 @@ class Problem:
     beta: float = 0.5
     tolerance: float | None = None
 
+    def schedule(self) -> dict[str, Any]:
+        """Return the Trainer's arguments for these steps and validations. A ``StepBar`` shows their progress."""
+        every = max(self.steps // self.validations, 1)
+        in_steps = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": every}
+        return {"max_steps": self.steps, "num_sanity_val_steps": 0, "enable_progress_bar": False, **in_steps}
+
 
 def joined(batches: list[Batch], key: str) -> Tensor:
     """Return one field of all the batches."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_dfdl._launching import cluster_trainer
 from lightning_dfdl.auditing import audit
+from lightning_dfdl.tasks.progress import StepBar
 from lightning_dfdl.tasks.variants.distillation import Student
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
 from lightning_dfdl.tasks.variants.learner import SCORE, Learner
@@ -43,10 +44,8 @@ class Variant:
         return cls(name, *(settings | {"dfdl": (problem.alpha, problem.beta)}).get(name, (0.0, 0.0)))
 
 
-def _schedule(problem: Problem) -> dict[str, Any]:
-    every = max(problem.steps // problem.validations, 1)
-    in_steps = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": every}
-    return {"max_steps": problem.steps, "num_sanity_val_steps": 0, "enable_progress_bar": False, **in_steps}
+BASELINE = Variant("baseline")
+Baselines = dict[Variant, Learner]  # the models without rules that one problem and seed have trained, by their rate
 
 
 def _model(problem: Problem, variant: Variant, seed: int) -> Learner:
@@ -70,29 +69,46 @@ def fit(problem: Problem, variant: Variant, seed: int, **options: Any) -> Learne
         data = RuleAugmentDataModule(model, problem.rules, seed=seed)
         on: Literal["head", "both"] = "head" if name == "ra-wcr" else "both"
         callbacks = [DomainFaithfulCallback(problem.rules, variant.weight, variant.beta, on=on)]
-    trainer = cluster_trainer(callbacks=[*callbacks], **_schedule(problem) | options)
+    trainer = cluster_trainer(callbacks=[*callbacks, StepBar(f"{name}, seed {seed}")], **problem.schedule() | options)
     trainer.fit(model, datamodule=data)
     return model.to(trainer.strategy.root_device)
 
 
-def tuned(problem: Problem, name: str, trials: int, seed: int, **options: Any) -> Variant:
+def fit_or_reuse(problem: Problem, variant: Variant, seed: int, baselines: Baselines, **options: Any) -> Learner:
+    """``fit``, except that a model without rules is trained only if ``baselines`` lacks it, and is then added."""
+    if variant.name not in ("baseline", "dfdl", *_WEIGHED) or variant.weight:
+        return fit(problem, variant, seed, **options)
+    if (plain := replace(BASELINE, lr_factor=variant.lr_factor)) not in baselines:
+        baselines[plain] = fit(problem, plain, seed, **options)
+    return baselines[plain].to(baselines[plain].trainer.strategy.root_device)
+
+
+def tuned(
+    problem: Problem, name: str, trials: int, seed: int, baselines: Baselines | None = None, **options: Any
+) -> Variant:
     """Return a variant with the best settings of so many runs on validation data.
 
     DFDL searches alpha and beta. Distillation and RA try their weight, and 0 as the search does. The others have no
     setting of their own, or keep the published one, and spend their runs on the learning rate.
     """
-    guess = Variant.guessed(name, problem)
+    guess, baselines = Variant.guessed(name, problem), {} if baselines is None else baselines
+    run = partial(fit_or_reuse, problem, seed=seed, baselines=baselines, **options)
     if trials < 2:
         return guess
     if name == "dfdl":
+
+        def new_model() -> Learner:
+            baselines.setdefault(BASELINE, model := Learner(problem))  # the search's first trial has no rules
+            return model
+
         with tempfile.TemporaryDirectory() as scratch:
             best = search(
-                partial(Learner, problem),
+                new_model,
                 RuleAugmentDataModule(None, problem.rules, seed=seed),
                 problem.rules,
                 monitor=SCORE,
                 n_trials=trials,
-                trainer_kwargs=_schedule(problem) | options,
+                trainer_kwargs={**problem.schedule(), "callbacks": [StepBar("dfdl, searching")], **options},
                 guess={"alpha": guess.weight, "beta": guess.beta},
                 goal="metric" if problem.tolerance is None else "adherence",
                 tolerance=problem.tolerance,
@@ -104,14 +120,10 @@ def tuned(problem: Problem, name: str, trials: int, seed: int, **options: Any) -
         return replace(guess, weight=best.alpha, beta=best.beta)
     factors = [2.0 ** (math.ceil(trial / 2) * (1 if trial % 2 else -1)) for trial in range(trials)]  # 1, 2, 1/2, 4...
     if name not in _WEIGHED:
-        tried = [replace(guess, lr_factor=factor) for factor in factors]
-        return max(tried, key=lambda variant: fit(problem, variant, seed, **options).best_score)
-    odds = [guess.weight / (1 - guess.weight) * factor**2 for factor in factors[:-1]]
+        return max((replace(guess, lr_factor=factor) for factor in factors), key=lambda one: run(one).cpu().best_score)
+    odds = [0.0, *(guess.weight / (1 - guess.weight) * factor**2 for factor in factors[:-1])]
     tried = [replace(guess, weight=odd / (1 + odd)) for odd in odds]
-    plain = fit(problem, Variant("baseline"), seed, **options)
-    merits = {replace(guess, weight=0.0): _merit(plain, plain.best_score)}
-    merits |= {variant: _merit(fit(problem, variant, seed, **options), plain.best_score) for variant in tried}
-    return max(merits, key=merits.__getitem__)
+    return max(tried, key=lambda variant: _merit(run(variant), baselines[BASELINE].best_score))
 
 
 def _merit(model: Learner, baseline_score: float) -> float:

@@ -106,12 +106,15 @@ def test_auc_counts_pairs_and_needs_both_classes():
     assert np.isnan(auc(torch.tensor([0.1, 0.4]), torch.zeros(2)))
 
 
-def test_a_quick_run_learns_listed_words_that_no_comment_has():
+def test_a_quick_run_learns_listed_words_that_no_comment_has(monkeypatch):
+    built, build = [], Classifier.__init__
+    monkeypatch.setattr(Classifier, "__init__", lambda *arguments: built.append(1) or build(*arguments))
     metrics, shown = run_recipe("toxicity", "--quick", "--tie", "strong=obscene", "--variants", "baseline,cat,dfdl")
     baseline, _, guided = metrics["results"]
     assert "made-up" in shown and "tiny encoder" in shown
     assert baseline["flagged: listed word"] < 0.6 and guided["flagged: listed word"] > 0.9
     assert guided["flagged: clean"] < 0.1
+    assert len(built) == 3  # the model that picks the harmless comments is the baseline
 
 
 def test_the_recipe_says_where_data_is_published_and_which_model_is_missing():
