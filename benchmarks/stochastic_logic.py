@@ -42,7 +42,7 @@ def run(predicate: str, lr: float, seed: int) -> list[dict[str, Any]]:
 
     L.seed_everything(seed, verbose=False)
     rng, start = np.random.default_rng(seed), time.process_time()
-    problem = problem_of(predicate, "baseline", seed, grid=BINS, noise=0.0, epochs=100)
+    problem = problem_of(predicate, seed, grid=BINS, noise=0.0, epochs=100)
     grid, token = Grid.of(PREDICATES[predicate], BINS, 0.0, rng), Term("x")
     net = nn.Sequential(nn.Linear(1, 10), nn.ReLU(), nn.Linear(10, 10), nn.ReLU(), nn.Linear(10, BINS), nn.Softmax(-1))
     facts = "\n".join(f"allowed({cell}, {place})." for cell, place in np.argwhere(grid.table))

@@ -140,7 +140,7 @@ def main(
         rows = compare(problem_of, exam, names, range(seed, seed + seeds), search, **options)
         conclude(out, title, rows, SHOWN, settings)
         return
-    problem = problem_of(seed)
+    problem = problem_of(seed=seed)
     options |= problem.schedule()
 
     # 4. An ordinary model. cluster_trainer is L.Trainer, safe for several fits in a SLURM job.

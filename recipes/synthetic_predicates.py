@@ -85,7 +85,7 @@ def runs(
     examine = partial(regression.examine, PREDICATES[predicate])
     recipe.say(f"{predicate}, {setting['grid']} cells, {setting['noise']:.0%} of the rules random:")
     if {"baseline", "dfdl"} <= set(names) and len(seeds) == 1 and not trials:
-        models = without_and_with_rules(problem(seeds[0]), seeds[0], out / f"report-{predicate}.html", **options)
+        models = without_and_with_rules(problem(seed=seeds[0]), seeds[0], out / f"report-{predicate}.html", **options)
         rows += [result_of(variant, seeds[0], examine(model)) for variant, model in models.items()]
     done = ["exchange", *(row["variant"] for row in rows)]
     rows += compare(problem, examine, [name for name in names if name not in done], seeds, trials, **options)

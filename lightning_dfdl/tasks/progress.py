@@ -25,4 +25,5 @@ class StepBar(L.Callback):
         if hasattr(self, "_bar"):  # an exception can come before the start
             self._bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()

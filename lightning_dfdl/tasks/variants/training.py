@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -92,7 +93,7 @@ def tuned(
     setting of their own, or keep the published one, and spend their runs on the learning rate.
     """
     guess, baselines = Variant.guessed(name, problem), {} if baselines is None else baselines
-    run = partial(fit_or_reuse, problem, seed=seed, baselines=baselines, **options)
+    run: Callable[..., Learner] = partial(fit_or_reuse, problem, seed=seed, baselines=baselines, **options)
     if trials < 2:
         return guess
     if name == "dfdl":
