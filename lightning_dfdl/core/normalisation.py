@@ -5,6 +5,7 @@ Normalised by its own statistics, a counterfactual batch would lose any edit tha
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,6 +72,8 @@ class _Layer(TorchFunctionMode):
         self.without_gradient: list[Tensor] = []
         self.statistics: tuple[Tensor, Tensor] | None = None
         self._reusing = False
+        # Not bound methods, whose object the compiler of torch 2.6 cannot follow.
+        self.stand_ins = {"record": partial(_Layer.record, self), "reuse": partial(_Layer.reuse, self)}
 
     def _note(self, x: Tensor) -> None:
         (self.inputs if torch.is_grad_enabled() else self.without_gradient).append(x)
@@ -145,5 +148,5 @@ class RealStatistics:
     def _standing_in(self, method: str) -> ExitStack:
         stack = ExitStack()
         for own in self._active:
-            stack.enter_context(patched(own.layer, "forward", getattr(own, method)))
+            stack.enter_context(patched(own.layer, "forward", own.stand_ins[method]))
         return stack

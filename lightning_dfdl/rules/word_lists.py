@@ -34,9 +34,11 @@ def word_list_rules(
         target: As in ``Rule``.
         source: As in ``Rule``.
 
-    >>> from transformers import BertTokenizer
+    >>> import pathlib, tempfile, transformers
     >>> words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "in", "new", "york", "##shire", "a"]
-    >>> tokenizer = BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = (path := pathlib.Path(folder, "vocab.txt")).write_text("\\n".join(words))
+    ...     tokenizer = transformers.BertTokenizerFast(str(path))
     >>> begins, continues = word_list_rules({"place": ["New York"]}, tokenizer, ["O", "B-place", "I-place"])
     >>> continues.where(tokenizer("in New York")).tolist(), begins.when(tokenizer("in New Yorkshire"))
     ([False, False, False, True, False], False)

@@ -40,7 +40,9 @@ class TorchOps(Ops):
         return values.double()
 
     def take(self, values: Tensor, columns: Any) -> Tensor:
-        return values[:, self.constant(columns)]
+        # Indexing would export with a transpose, which older ONNX Runtimes fuse into a product that they cannot run.
+        taken = values.index_select(1, self.constant(np.ravel(columns)))
+        return taken if np.ndim(columns) == 1 else taken.unflatten(1, np.shape(columns))
 
     def lift(self, values: Tensor, columns: Any, floors: Tensor) -> Tensor:
         return values.scatter_reduce(1, self.constant(columns).expand_as(floors), floors.to(values.dtype), "amax")

@@ -250,7 +250,7 @@ class GuardedModel(nn.Module):
                 str(path),
                 input_names=["inputs"],
                 output_names=["scores", "predictions"][: 1 + self._decisions],
-                dynamic_shapes=({0: torch.export.Dim("rows")},),
+                dynamic_shapes=({0: torch.export.Dim("rows", min=2)},),  # torch 2.9 asks it. The file takes 1 too
                 dynamo=True,
                 external_data=False,
                 verbose=False,

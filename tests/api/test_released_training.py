@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_dfdl import AnyOf, DomainFaithfulCallback, Never, Rule, RuleAugmentDataModule, RuleSet, Unchanged
 from lightning_dfdl.rules import Between, SetField
 
-RELEASED = Path(__file__).with_name("stored") / "weights-1.json"
+OTHER_DRAWS = "-torch-2.6" if torch.__version__ < "2.7" else ""  # its dropout and shuffling are not those of the newest
+RELEASED = Path(__file__).with_name("stored") / f"weights-1{OTHER_DRAWS}.json"
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
 Y, GROUPS = X.argsort(dim=1)[:, 0], {"g": ["a", "b"], "h": ["b", "c"]}
 TASKS = {

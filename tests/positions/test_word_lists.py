@@ -25,8 +25,9 @@ SENTENCES = [
 
 
 @pytest.fixture(scope="module")
-def tokenizer():
-    return transformers.BertTokenizer(vocab={piece: number for number, piece in enumerate(PIECES.split())})
+def tokenizer(tmp_path_factory):
+    (vocabulary := tmp_path_factory.mktemp("tokenizer") / "vocab.txt").write_text("\n".join(PIECES.split()))
+    return transformers.BertTokenizerFast(str(vocabulary))
 
 
 def sample(tokenizer, text, tags, **options):

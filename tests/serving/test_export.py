@@ -32,6 +32,7 @@ from lightning_dfdl.serving.graph import enforce_in_graph
 from tests.serving import worlds
 from tests.serving.worlds import must
 
+export = partial(torch.export.export, strict=False)
 FIELDS = ["age", "sex", "amount", "savings", "housing"]
 HOUSING = {"housing": ["own", "rent", "free"]}
 MINOR = Between(high=18, field="age", include_high=False)
@@ -97,6 +98,7 @@ def served(task, **options):
 
 def session(module, folder):
     runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("torch", minversion="2.9")  # as the extra `onnx` asks
     module.to_onnx(folder / "model.onnx", people(1))
     opened = runtime.InferenceSession(folder / "model.onnx")
     return lambda inputs: opened.run(None, {"inputs": inputs.numpy()})
@@ -117,14 +119,15 @@ def test_onnx_runtime_gives_the_same_decisions_at_any_batch_size(task, tmp_path)
 
 def test_a_graph_fails_on_a_row_that_has_no_answer(tmp_path):
     module = Guard(RuleSet([must("minors", "no", MINOR)], ["yes", "no"])).wrap(network(1), FIELDS)
-    program = torch.export.export(module, (people(4),), dynamic_shapes=({0: torch.export.Dim("rows")},)).module()
-    run, inputs = session(module, tmp_path), people(9)
+    program = export(module, (people(4),), dynamic_shapes=({0: torch.export.Dim("rows", max=10**9)},)).module()
+    inputs = people(9)
     torch.testing.assert_close(program(inputs), module(inputs))
     inputs[6, 0] = torch.nan
     with pytest.raises(DataError, match=r"row 6.*'minors' reads 'age'"):
         module(inputs)
     with pytest.raises((IndexError, RuntimeError)):
         program(inputs)
+    run = session(module, tmp_path)
     with pytest.raises(Exception, match="idx=7"):
         run(inputs)
 
@@ -199,20 +202,20 @@ def test_each_must_that_cannot_go_is_named():
     module = Guard(RuleSet(rules, list("abc"), {"ab": ["a", "b"]})).wrap(network(3), FIELDS)
     assert sorted(module.unexportable) == ["code", "overlap", "text", "words"]
     with pytest.raises(RuleError, match="'words' cannot be exported"):
-        torch.export.export(module, (people(4),))
+        export(module, (people(4),))
 
 
 def test_a_final_sigmoid_is_seen_eagerly_and_under_export():
     rules, inputs = RuleSet([must("minors", "yes", MINOR)], ["no", "yes"]), people(20)
     model = network(1, nn.Sigmoid(), nn.Flatten(0))
-    program = torch.export.export(Guard(rules).wrap(model, FIELDS), (inputs,)).module()
+    program = export(Guard(rules).wrap(model, FIELDS), (inputs,)).module()
     for module in (program, Guard(rules).wrap(model, FIELDS)):
         expected = torch.where((inputs[:, 0] < 18) & (model(inputs) <= 0.5), 1.0, model(inputs))
         assert torch.equal(module(inputs), expected) and not torch.equal(expected, model(inputs))
     with pytest.warns(DFDLWarning, match="ends in a sigmoid"):
         Guard(RuleSet(rules, rules.labels, outputs="logits")).wrap(model, FIELDS)(inputs)
     with pytest.raises(SetupError, match="outputs='logits'"):
-        torch.export.export(Guard(rules).wrap(network(1, nn.Hardtanh(0, 1)), FIELDS), (inputs,))
+        export(Guard(rules).wrap(network(1, nn.Hardtanh(0, 1)), FIELDS), (inputs,))
 
 
 @pytest.mark.filterwarnings("ignore")
