@@ -24,6 +24,11 @@ from tests.devices import backend
 
 _MOST_SECONDS = 300
 
+# Autograd counts the devices at a process's first backward pass. After torch.compile it finds a fake GPU, and then
+# refuses to run in any forked process.
+if not torch.cuda.is_available():
+    torch.ones((), requires_grad=True).backward()
+
 
 def _make_it_the_gpu(package, device):
     class StandIn(package.accelerators.CPUAccelerator):
