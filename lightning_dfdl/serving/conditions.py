@@ -148,6 +148,13 @@ class Batch:
     def _length(self) -> dict[Any, Column]:
         return {...: np.empty(self.count, dtype=bool)}
 
+    def rows_that_may_lack_values(self) -> Iterable[int]:
+        """Return the rows of an array of numbers that hold a NaN, and every row of other records."""
+        table = self.columns.table
+        if isinstance(table, np.ndarray) and table.dtype.kind in "fiub":
+            return map(int, np.flatnonzero((table != table).any(axis=1)))
+        return range(self.count)
+
     def record(self, row: int) -> Any:
         """Return one row."""
         if self._rows is None:
@@ -205,7 +212,7 @@ class Conditions:
                 problems.setdefault(row, no_value(rule, unknown.field))
         for rule, function in self._functions:
             provided = _provided_for(rule)
-            for row in range(batch.count):
+            for row in batch.rows_that_may_lack_values():
                 try:
                     missing = [field for field in _missing_for(function, batch.record(row)) if field not in provided]
                 except Exception:  # the rule itself meets the record below, and names the error if it gets this far

@@ -223,3 +223,10 @@ def test_a_model_that_scales_in_place_does_not_change_what_its_guard_reads():
     )
     decided = Guard(rules).wrap(lambda x: x.div_(100) + 2).decide(torch.tensor([[16.0, 40.0, 3.0]]))
     assert decided.predictions.tolist() == [[1, 0, 1]]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_function_on_an_array_fails_on_the_rows_that_hold_a_nan(kind):
+    rules = RuleSet([Rule("young", lambda row: row[0] < 18, "no", level="must")], ["yes", "no"], outputs="logits")
+    decided = Guard(rules, on_failure="abstain").apply([[1.0, 0.0]] * 3, kind([[16, 1], [np.nan, 1], [40, 1]]))
+    assert decided.predictions.tolist() == [1, -1, 0]
