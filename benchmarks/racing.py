@@ -1,128 +1,78 @@
-"""CarRacing on 10 unseen tracks: learning curves, reference drivers, long runs, and a check on the stock pixels."""
+"""CarRacing on 10 unseen tracks: each method's learning curve, long runs, and drivers that do not learn."""
 
 from functools import partial
 from typing import Annotated, Any
 
-import gymnasium
-import lightning as L
 import pandas as pd
-import stable_baselines3
 import typer
-from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks.ledger import Ledger
+from benchmarks.racing_methods import run
+from benchmarks.racing_peers import ControllerDriver, unlearned
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
-from lightning_dfdl.tasks.racing.controller import ControllerDriver, disturbed_runs
-from lightning_dfdl.tasks.racing.dqn import DQN, PATIENCE, REWARD_SCALE, WARM_UP_ACTIONS
-from lightning_dfdl.tasks.racing.environment import TEST_TRACKS, RacingEnv, training_tracks
+from lightning_dfdl.tasks.racing.environment import TEST_TRACKS
 from lightning_dfdl.tasks.racing.evaluation import evaluate
-from lightning_dfdl.tasks.racing.road_rules import stay_on_track
 from lightning_dfdl.tasks.recipe import spread
-from recipes.car_racing import VARIANTS, learning_curve, train
+from recipes.car_racing import road_rules
 
-TRACKS, CONTROLLER_EPISODES, GOOD = TEST_TRACKS[:10], 3, 700
-Rows = list[dict[str, Any]]
-
-
-def ours(variant: str, seed: int, episodes: int) -> Rows:
-    L.seed_everything(seed, verbose=False)
-    agent, excursions = DQN(episodes, seed), disturbed_runs(CONTROLLER_EPISODES, seed)
-    curve = learning_curve(variant, excursions, TRACKS, every=10 if episodes <= 100 else 50)
-    train(agent, VARIANTS[variant], excursions, curve, **recipe.trainer_options("cpu", 1))
-    if episodes > 100 and VARIANTS[variant] is not None:
-        on_pixels = evaluate(agent, TRACKS, stay_on_track(excursions.states), stock_pixels=True)
-        curve.rows[-1]["reward on stock pixels"] = on_pixels["reward"]
-    return curve.rows
+TRACKS = TEST_TRACKS[:10]
+SHORT = (10, 25, 50, 75, 100)
+LONG = (*SHORT, 200, 350, 500, 750)
+MAIN = ("guarded", "baseline", "stable-baselines3")
+OTHERS = ("shield", "targets", "decay", "guarded, no speed rules", "ra", "distillation", "ra-wcr")
+JOBS: dict[str, list[tuple[str, int, tuple[int, ...]]]] = {
+    "long": [(name, seed, LONG) for name in MAIN[:2] for seed in range(3)],
+    "curves": [(name, seed, SHORT) for name in MAIN for seed in range(5)],
+    "extras": [(name, seed, (25, 50, 100)) for seed in range(3) for name in OTHERS],
+    "report": [],
+}
 
 
-def theirs(seed: int, episodes: int) -> Rows:
-    """stable-baselines3's DQN on the same view, with our learner's settings wherever it has them."""
-    rules, rows = stay_on_track(disturbed_runs(CONTROLLER_EPISODES, seed).states), []
-
-    class Score(BaseCallback):
-        done = 0
-
-        def _on_step(self) -> bool:
-            self.done += bool(self.locals["dones"][0])
-            if self.locals["dones"][0] and self.done % 10 == 0:
-                rows.append({"episodes": self.done, **evaluate(greedy, TRACKS, rules)})
-            return self.done < episodes
-
-    env = RacingEnv(training_tracks(seed, purpose=1), patience=PATIENCE)
-    settings, steps = DQN(episodes).hparams, 334 * episodes
-    greedy = stable_baselines3.DQN(
-        "MlpPolicy",
-        gymnasium.wrappers.TransformReward(env, lambda reward: REWARD_SCALE * float(reward)),
-        learning_rate=settings["lr"],
-        buffer_size=100_000,
-        learning_starts=WARM_UP_ACTIONS,
-        batch_size=settings["batch_size"],
-        gamma=settings["gamma"],
-        train_freq=settings["actions_per_step"],
-        n_steps=3,
-        tau=settings["target_rate"],
-        target_update_interval=settings["actions_per_step"],
-        exploration_fraction=1000 / steps,
-        policy_kwargs={"net_arch": [128, 128]},
-        seed=seed,
-        device="cpu",
-    )
-    greedy.learn(steps, Score())
-    return rows
+def scored(driver: Any) -> list[dict[str, Any]]:
+    return [{"episodes": 0, **evaluate(driver, TRACKS, road_rules())}]
 
 
-def controller() -> Rows:
-    return [
-        {
-            "episodes": 0,
-            **evaluate(ControllerDriver(), TRACKS, stay_on_track(disturbed_runs(CONTROLLER_EPISODES, 0).states)),
-        }
-    ]
+def score_unlearned(ledger: Ledger) -> None:
+    rules = road_rules()
+    drivers = [("controller", 0, ControllerDriver()), ("shield, full throttle", 0, unlearned(rules, None))]
+    for name, seed, driver in [*drivers, *(("shield, at random", seed, unlearned(rules, seed)) for seed in range(3))]:
+        ledger.once(partial(scored, driver), method=name, seed=seed, length=0)
 
 
 def summary(name: str, rows: pd.DataFrame) -> dict[str, Any]:
-    last = rows[rows["episodes"] == rows["episodes"].max()]
-    firsts = [own["episodes"][own["reward"] >= GOOD].min() for _, own in rows.groupby("seed")]
-    mean = rows.groupby("episodes")["reward"].mean()
+    last = rows[rows["episodes"] == min(100, rows["episodes"].max())]
     return {
-        "variant": name,
+        "method": name,
         "seeds": len(last),
-        **{f"at {n}": spread(at["reward"], 0) for n in (10, 20, 50) if len(at := rows[rows["episodes"] == n])},
-        "at the end": spread(last["reward"], 0),
-        f"mean reaches {GOOD}": mean.index[mean >= GOOD].min(),
-        "each seed reaches it": ", ".join("never" if pd.isna(first) else f"{first:.0f}" for first in firsts),
-        "adherence": spread(last["adherence"], 2),
-        "off road": spread(last["off road"], 2),
+        **{f"at {n}": spread(at["reward"], 0) for n, at in rows.groupby("episodes")},
+        "training frames off road": spread(last["of them off road"], 0),
+        "as a share": spread(last["of them off road"] / last["training frames"]),
+        **{name: spread(last[name], 2) for name in ("adherence", "unshielded adherence") if name in last},
+        **{name: spread(rows[name], 0) for name in ("unshielded reward", "reward on stock pixels") if name in rows},
     }
 
 
 def main(
-    part: Annotated[str, typer.Argument(help="curves, extras, long, or report.")] = "curves", only: str = ""
+    part: Annotated[str, typer.Argument(help="long, curves, extras, or report.")] = "curves",
+    only: Annotated[str, typer.Option(help="One method.")] = "",
 ) -> None:
+    """A long run begins as its seed's short one does, so run `long` first: `curves` then adds only what is missing."""
     ledger = Ledger("racing")
-    jobs = {
-        "curves": [(name, seed, 100) for seed in range(5) for name in ("baseline", "steer-back", "ra-wcr")],
-        "extras": [(name, seed, 100) for seed in range(3) for name in ("stable-baselines3", "steering-only", "never")],
-        "long": [(name, 0, 750) for name in ("steer-back", "baseline")],
-        "report": [],
-    }[recipe.choose("PART", part, ["curves", "extras", "long", "report"])[0]]
-    ledger.once(controller, variant="controller", seed=0, length=100)
-    for name, seed, length in (job for job in jobs if only in ("", job[0])):
-        job = partial(ours, name) if name in VARIANTS else theirs
-        ledger.once(partial(job, seed, length), variant=name, seed=seed, length=length)
-    frame = ledger.frame()
-    for length, runs in frame.groupby("length"):
-        print_table(
-            pd.DataFrame(summary(name, rows) for name, rows in runs.groupby("variant", sort=False)),
-            f"{length} episodes",
-        )
-    if "reward on stock pixels" in frame:
-        print_table(frame[["variant", "reward", "reward on stock pixels"]].dropna())
-    learners = frame.query("length == 100 and variant in ('baseline', 'steer-back', 'ra-wcr')")
-    if len(learners):
-        plots.save(plots.curves(learners, "episodes", "reward", "variant"), "runs/benchmarks/racing.png")
+    score_unlearned(ledger)
+    for name, seed, at in JOBS[recipe.choose("PART", part, JOBS)[0]]:
+        done = ledger.frame()
+        covered = ((done["method"] == name) & (done["seed"] == seed) & (done["length"] > at[-1])).any()
+        if only in ("", name) and not covered:
+            ledger.once(partial(run, name, seed, at, TRACKS), method=name, seed=seed, length=at[-1])
+    frame = ledger.frame().drop_duplicates(["method", "seed", "episodes"])
+    if "training frames" in frame:
+        table = pd.DataFrame(summary(str(name), rows) for name, rows in frame.groupby("method", sort=False))
+        for _, row in table.iterrows():
+            print_table(row.dropna().to_frame().T)
+        drawn = frame[frame["method"].isin(MAIN) & (frame["episodes"] <= 100)]
+        plots.save(plots.curves(drawn, "episodes", "reward", "method"), "runs/benchmarks/racing.png")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,36 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import lightning as L
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 gymnasium = pytest.importorskip("gymnasium")
 
+from lightning_dfdl.cli.recipes import find  # noqa: E402
+from lightning_dfdl.rules.columns import Columns  # noqa: E402
 from lightning_dfdl.tasks.racing.controller import Controller, disturbed_runs  # noqa: E402
-from lightning_dfdl.tasks.racing.environment import ACTIONS, CLOCK, CONTROLS, TUNING_TRACKS, RacingEnv, training_tracks  # noqa: E402
+from lightning_dfdl.tasks.racing.dqn import DQN, TUNED  # noqa: E402
+from lightning_dfdl.tasks.racing.environment import (  # noqa: E402
+    ACTIONS,
+    CLOCK,
+    CONTROLS,
+    SPEED,
+    TUNING_TRACKS,
+    RacingEnv,
+    training_tracks,
+)
 from lightning_dfdl.tasks.racing.road_rules import stay_on_track  # noqa: E402
 from lightning_dfdl.tasks.racing.views import PixelView  # noqa: E402
+from tests.tasks.recipes import run_recipe  # noqa: E402
+
+RECIPE = runpy.run_path(str(find("car_racing")))
+NAMES = list(ACTIONS)
 
 
 def test_it_is_the_same_game_as_stock():
@@ -66,6 +84,60 @@ def test_the_rule_names_the_side_that_the_car_leaves_on(action, rule):
     assert [r.name for r in rules if r.when(state)] == [rule]
     state[CLOCK] = 10 / 50
     assert not any(rules.match(state)), "it applies after the first 10 frames"
+
+
+def scene(speed, columns, rows=slice(None)):
+    """A state whose view has road in these columns and rows. The car is at the bottom, between columns 7 and 8."""
+    state = np.zeros(264, dtype=np.float32)
+    state[:256].reshape(16, 16)[rows, columns], state[SPEED] = 1, speed / 50
+    return state
+
+
+@pytest.mark.parametrize(
+    ("state", "allowed"),
+    [
+        (scene(70, slice(6, 10)), set(NAMES)),
+        (scene(30, slice(6, 10)), set(NAMES) - {"brake"}),
+        (scene(50, slice(6, 10), slice(7, None)), set(NAMES) - {"gas"}),
+        (scene(60, slice(6, 10), slice(7, None)), {"brake"}),
+        (scene(40, slice(6, 12)), {"right 1", "right 2", "right 3", "brake"}),
+        (scene(30, slice(4, 8)), {"left 2", "left 3"}),
+        (scene(5, slice(4, 8)), set(NAMES) - {"brake"}),
+    ],
+)
+def test_what_the_shield_allows(state, allowed):
+    shield = RECIPE["shield_of"](RECIPE["road_rules"]())
+    assert {NAMES[action] for action in shield(torch.eye(9), torch.from_numpy(state).repeat(9, 1))} == allowed
+
+
+def test_the_rules_read_a_batch_as_they_read_its_rows():
+    states = np.array(disturbed_runs(1, seed=0).states)
+    states[:, SPEED] = np.random.default_rng(0).uniform(0, 2, len(states))
+    for rule in RECIPE["road_rules"]():
+        found = rule.when.of_batch(Columns(states))
+        assert found.tolist() == [rule.when(state) for state in states] and 0 < found.sum() < len(states)
+
+
+def test_the_shield_decides_every_action_and_every_later_value():
+    def never_gas(scores, states):
+        return scores.index_fill(1, torch.tensor(NAMES.index("gas")), -1e9).argmax(dim=1)
+
+    agent = DQN(20, **TUNED, shield=never_gas)
+    with torch.no_grad():
+        for network in (agent.q, agent.target, agent.average):
+            network[-1].advantage.bias[NAMES.index("gas")] = 100
+    L.Trainer(max_steps=20, accelerator="cpu", logger=False, enable_checkpointing=False).fit(agent)
+    assert agent.episodes_done >= TUNED["exploring_episodes"], "it has explored, and then been greedy"
+    assert {NAMES[a] for a in agent.replay.actions[: agent.replay.pos].ravel()} == set(NAMES) - {"gas"}
+    assert NAMES[agent.predict(agent.state[0])[0]] != "gas"
+    assert agent.training_step(next(iter(agent.train_dataloader())), 0) < 10, "the gas's 100 is never counted on"
+
+
+def test_the_default_run_is_guarded_and_audited():
+    baseline, guarded = run_recipe("car_racing", "--quick")[0]["results"]
+    assert (baseline["variant"], guarded["variant"], guarded["controller frames"]) == ("baseline", "guarded", 0)
+    assert guarded["adherence"] == 1 and baseline["of them off road"] > 10 * guarded["of them off road"]
+    assert "follow the road left" in Path("out/report.html").read_text(encoding="utf-8")
 
 
 def test_the_recipe_runs_by_name_from_an_empty_folder():

@@ -33,3 +33,11 @@ def test_the_released_awa2_runs():
     write_folder()
     metrics, _ = run_recipe(str(RELEASED / "awa2.py.txt"), "--quick", "--data", ".", "--n", "10")
     assert len(metrics["results"]) == 6
+
+
+def test_the_released_car_racing_runs():
+    pytest.importorskip("gymnasium")
+    options = ("--quick", "--episodes", "3", "--controller-episodes", "1")
+    baseline, guided = run_recipe(str(RELEASED / "car_racing.py.txt"), *options)[0]["results"]
+    assert (baseline["variant"], guided["variant"]) == ("baseline", "steer-back")
+    assert guided["controller frames"] > 0

@@ -1,6 +1,7 @@
 """A PID controller that follows the centre line, and the states that it meets when it is pushed off the road."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,12 +62,14 @@ class Excursions:
     frames: int
 
 
-def disturbed_runs(episodes: int, seed: int) -> Excursions:
-    """Drive, and now and then hold a wrong steering action until the car is off the road; then recover."""
+def disturbed_steps(episodes: int, seed: int) -> Iterator[tuple[Observation, int, Any]]:
+    """Drive, and now and then hold a wrong steering action until the car is off the road; then recover.
+
+    Yields each state, its action, and what ``env.step`` returned.
+    """
     env, rng = RacingEnv(training_tracks(seed, purpose=0), patience=60), np.random.default_rng(seed)
-    states, frames = [], 0
     for top_speed in np.linspace(90, 65, episodes):
-        env.reset()
+        state = env.reset()[0]
         controller, push, done = Controller(env.simulator, top_speed), None, False
         while not done:
             action = controller.act()
@@ -74,24 +77,13 @@ def disturbed_runs(episodes: int, seed: int) -> Excursions:
                 push = None
             elif push is None and rng.random() < 0.02:
                 push = int(rng.choice([*_STEERING_ACTIONS, _COAST]))
-            state, _, terminated, truncated, _ = env.step(action if push is None else push)
-            states.append(state)
-            done = terminated or truncated
-        frames += env.simulator.frames
-    return Excursions(states, episodes, frames)
+            action = action if push is None else push
+            yield state, action, (result := env.step(action))
+            state, done = result[0], result[2] or result[3]
 
 
-class ControllerDriver:
-    """The undisturbed controller, in the form that ``evaluate`` takes."""
-
-    def attach(self, env: Any) -> None:
-        """Take the simulators of a vector environment, since the controller does not read observations."""
-        self._simulators: list[Simulator] = env.get_attr("simulator")
-        self._controllers: dict[int, Controller] = {}
-
-    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[Any, None]:
-        """Return an action for each simulator."""
-        for number, simulator in enumerate(self._simulators):
-            if simulator.frames == 0:
-                self._controllers[number] = Controller(simulator)
-        return np.array([controller.act() for controller in self._controllers.values()]), None
+def disturbed_runs(episodes: int, seed: int) -> Excursions:
+    """Return the states that ``disturbed_steps`` leads to."""
+    results = [result for _, _, result in disturbed_steps(episodes, seed)]
+    frames = sum(info["frames"] for _, _, terminated, truncated, info in results if terminated or truncated)
+    return Excursions([result[0] for result in results], episodes, frames)

@@ -1,6 +1,6 @@
 """Scoring a driver on unseen tracks, by the game's own rules: 1,000 frames, and no early stop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,10 +43,11 @@ def evaluate(driver: Any, tracks: Sequence[int], rules: RuleSet, *, stock_pixels
 
 
 class LearningCurve(L.Callback):
-    """Shows the episodes' progress, and scores the agent every so many of them. The last score is logged."""
+    """Shows the episodes' progress, and scores the agent every so many, or at those listed. The last is logged."""
 
-    def __init__(self, name: str, score: Callable[[Any], dict[str, float]], every: int = 10) -> None:
-        self._name, self._score, self._every = name, score, every
+    def __init__(self, name: str, score: Callable[[Any], dict[str, float]], every: int | Container[int] = 10) -> None:
+        self._name, self._score = name, score
+        self._due = range(0, 2**31, every) if isinstance(every, int) else every
         self.rows: list[dict[str, Any]] = []
         self._seen = 0
 
@@ -58,9 +59,10 @@ class LearningCurve(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *args: Any) -> None:
         done = pl_module.episodes_done
         last = trainer.strategy.broadcast(done >= pl_module.hparams["episodes"])
-        if last or (done != self._seen and done % self._every == 0 and trainer.is_global_zero):
+        if last or (done != self._seen and done in self._due and trainer.is_global_zero):
             scores = self._score(pl_module)
-            self.rows.append({"variant": self._name, "episodes": done, **scores})
+            played = {"training frames": pl_module.frames, "of them off road": pl_module.frames_off_road}
+            self.rows.append({"variant": self._name, "episodes": done, **scores, **played})
             self._bar.update(self._task, description=f"{self._name}: reward {scores['reward']:.0f}")
             if last:
                 pl_module.log_dict({"reward": scores["reward"], "dfdl/val_adherence": scores["adherence"]})
