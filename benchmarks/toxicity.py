@@ -26,7 +26,12 @@ from recipes.toxicity import KINDS, comments_of, exam_of, problem_of, rules_of, 
 
 MINILM, SMALL = "sentence-transformers/all-MiniLM-L6-v2", Path("runs/benchmarks/small_encoder")
 WIDTH, MAX_LENGTH, SHORT, SHORT_ROWS, BATCH_SIZE = 64, 64, 32, 2000, 32
-PARTS = {"small": (NAMES, 4, 3), "pieces": (["dfdl"], 0, 3), "minilm": (["baseline", "dfdl"], 0, 2)}  # trials, seeds
+PARTS = {  # the variants, tuning runs and seeds
+    "small": (NAMES, 4, 3),
+    "untuned": (["baseline"], 0, 3),
+    "pieces": (["dfdl"], 0, 3),
+    "minilm": (["baseline", "dfdl"], 0, 2),
+}
 TABLES = (
     ["AUC", *LABELS, "adherence"],
     [*(f"{figure}: {kind}" for kind in KINDS[:2] for figure in ("flagged", "AUC"))],
@@ -54,7 +59,7 @@ def short(comments: list[Comment]) -> list[Comment]:
 
 
 def main(
-    part: Annotated[str, typer.Argument(help="small, pieces (small without whole words) or minilm.")] = "small",
+    part: Annotated[str, typer.Argument(help="small, untuned, pieces (small without whole words) or minilm.")] = "small",
     variants: Annotated[str, typer.Option(help="Only these of the part's variants.")] = "",
 ) -> None:
     part = recipe.choose("PART", part, PARTS)[0]
