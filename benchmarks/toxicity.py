@@ -59,7 +59,9 @@ def short(comments: list[Comment]) -> list[Comment]:
 
 
 def main(
-    part: Annotated[str, typer.Argument(help="small, untuned, pieces (small without whole words) or minilm.")] = "small",
+    part: Annotated[
+        str, typer.Argument(help="small, untuned, pieces (small without whole words) or minilm.")
+    ] = "small",
     variants: Annotated[str, typer.Option(help="Only these of the part's variants.")] = "",
 ) -> None:
     part = recipe.choose("PART", part, PARTS)[0]
