@@ -91,7 +91,7 @@ class Guard:
         self._enforced, self._others = [rules[n] for n in self.musts], [rules[n] for n in self._reported]
         self._placed = [rule for rule in self._enforced if rule.where is not None]
         self.conditions = Conditions(self._enforced, strict=True)
-        self._other_conditions = Conditions(self._others, strict=False)
+        self.other_conditions = Conditions(self._others, strict=False)
         task = SingleLabel if self.space.single else partial(MultiLabel, lift=hierarchy == "lift")
         self.enforcer: Enforcer = (Regression if self.space.regression else task)(
             self.space,
@@ -225,7 +225,7 @@ class Guard:
     ) -> Bools | Exception:
         """Match the rules that are only reported. They never hold up an answer, so an error waits to be asked for."""
         try:
-            matched, problems = self._other_conditions.match(records, given.rows)
+            matched, problems = self.other_conditions.match(records, given.rows)
             if rows := [row for row in problems if row not in failed]:
                 raise RuleError(f"Row {min(rows)}: {problems[min(rows)]}")
             if not given.grid and (placed := [rule.name for rule in self._others if rule.where is not None]):

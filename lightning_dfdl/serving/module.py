@@ -169,6 +169,7 @@ class GuardedModel(nn.Module):
             records = layout.records(raw if records is None else records, guard.conditions.fields + self._limits.fields)
         elif isinstance(records, Mapping | np.ndarray):  # they may be views of inputs that the model scales in place
             records = copied(records)
+        shown = records if records is not None else copied(raw) if guard.other_conditions.reads_records else raw
         read = self._scaled(copied(raw)) if guard.rules.compiled.placed else raw
         limits, unreadable = self._limits.match(records)
         variants = self._variants(raw, torch.from_numpy(limits))
@@ -182,7 +183,6 @@ class GuardedModel(nn.Module):
         if edited:  # every variant obeys the musts of all, so that they still agree afterwards
             own, matches = matches, np.any([guard.conditions.match(r, len(matches))[0] for r in edited], axis=0)
             problems = dict.fromkeys(np.flatnonzero((own & ~matches).any(axis=1)).tolist(), _UNLISTED) | problems
-        shown = raw if records is None else records
         decided = guard.decide(given, matches, unreadable | problems, shown, read, self._outputs)
         for number in guard.averaged:
             rule = guard.rules[number]

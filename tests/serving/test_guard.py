@@ -225,6 +225,12 @@ def test_a_model_that_scales_in_place_does_not_change_what_its_guard_reads():
     assert decided.predictions.tolist() == [[1, 0, 1]]
 
 
+def test_a_model_that_scales_in_place_does_not_hide_a_broken_should():
+    rules = RuleSet([Rule("adults", Between(low=18, field=0), "no", level="should")], ["no", "yes"], outputs="logits")
+    decided = Guard(rules).wrap(lambda x: x.div_(100) + 2).decide(torch.tensor([[16.0], [40.0]]))
+    assert decided.broken == [[], ["adults"]]
+
+
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
 def test_a_function_on_an_array_fails_on_the_rows_that_hold_a_nan(kind):
     rules = RuleSet([Rule("young", lambda row: row[0] < 18, "no", level="must")], ["yes", "no"], outputs="logits")
