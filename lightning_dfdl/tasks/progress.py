@@ -18,12 +18,11 @@ class StepBar(L.Callback):
         self._task = self._bar.add_task(self._title, total=trainer.max_steps)
         self._bar.start()
 
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
         self._bar.update(self._task, completed=trainer.global_step)
 
     def on_train_end(self, *_: Any) -> None:
         if hasattr(self, "_bar"):  # an exception can come before the start
             self._bar.stop()
 
-    def on_exception(self, *_: Any) -> None:
-        self.on_train_end()
+    on_exception: Any = on_train_end

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from lightning_dfdl import RuleAdherence, RuleSet
 from lightning_dfdl._files import StrPath, replacing
-from lightning_dfdl.reporting.terminal import progress_bar
+from lightning_dfdl.tasks.progress import StepBar
 from lightning_dfdl.tasks.racing.environment import ACTIONS, FRAMES_PER_ACTION, RacingEnv
 
 
@@ -42,19 +42,19 @@ def evaluate(driver: Any, tracks: Sequence[int], rules: RuleSet, *, stock_pixels
     }
 
 
-class LearningCurve(L.Callback):
+class LearningCurve(StepBar):
     """Shows the episodes' progress, and scores the agent every so many, or at those listed. The last is logged."""
 
     def __init__(self, name: str, score: Callable[[Any], dict[str, float]], every: int | Container[int] = 10) -> None:
-        self._name, self._score = name, score
+        super().__init__(name)
+        self._score = score
         self._due = range(0, 2**31, every) if isinstance(every, int) else every
         self.rows: list[dict[str, Any]] = []
         self._seen = 0
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        self._bar = progress_bar(enabled=trainer.is_global_zero)
-        self._task = self._bar.add_task(self._name, total=pl_module.hparams["episodes"])
-        self._bar.start()
+        super().on_train_start(trainer, pl_module)
+        self._bar.update(self._task, total=pl_module.hparams["episodes"])
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *args: Any) -> None:
         done = pl_module.episodes_done
@@ -62,20 +62,12 @@ class LearningCurve(L.Callback):
         if last or (done != self._seen and done in self._due and trainer.is_global_zero):
             scores = self._score(pl_module)
             played = {"training frames": pl_module.frames, "of them off road": pl_module.frames_off_road}
-            self.rows.append({"variant": self._name, "episodes": done, **scores, **played})
-            self._bar.update(self._task, description=f"{self._name}: reward {scores['reward']:.0f}")
+            self.rows.append({"variant": self._title, "episodes": done, **scores, **played})
+            self._bar.update(self._task, description=f"{self._title}: reward {scores['reward']:.0f}")
             if last:
                 pl_module.log_dict({"reward": scores["reward"], "dfdl/val_adherence": scores["adherence"]})
-        if done != self._seen:
-            self._seen = done
-            self._bar.update(self._task, completed=done)
-
-    def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        self._bar.stop()
-
-    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
-        if hasattr(self, "_bar"):
-            self._bar.stop()
+        self._seen = done
+        self._bar.update(self._task, completed=done)
 
 
 def record_lap(driver: Any, track: int, path: StrPath, max_actions: int | None = None) -> None:
