@@ -107,6 +107,18 @@ def test_a_comparison_trains_no_baseline_twice_and_finds_what_separate_runs_find
         assert row["outputs"] == examine(fit(task, tuned(task, name, 2, 0, **OPTIONS), 0, **OPTIONS))["outputs"]
 
 
+def test_a_search_scores_a_given_baseline_without_training_it_again(monkeypatch):
+    task, found, steps = problem(steps=8, validations=2), [], []
+    baselines = {training.BASELINE: fit(task, training.BASELINE, 0, **OPTIONS)}
+    search = training.search
+    monkeypatch.setattr(training, "search", lambda *args, **kwargs: found.append(search(*args, **kwargs)) or found[-1])
+    monkeypatch.setattr(training.Learner, "on_train_batch_start", lambda *_: steps.append(1))
+    with_given = tuned(task, "dfdl", 2, 0, baselines, **OPTIONS)
+    assert len(steps) == 1 + 8
+    assert with_given == tuned(task, "dfdl", 2, 0, **OPTIONS)
+    assert found[0].baseline.metric == found[1].baseline.metric == baselines[training.BASELINE].best_score
+
+
 def test_a_fit_shows_its_steps(capsys):
     fit(problem(steps=9), Variant("baseline"), 3, **OPTIONS)
     assert re.search(r"baseline, seed 3 \S+ 9/9", capsys.readouterr().err)

@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -49,6 +48,17 @@ BASELINE = Variant("baseline")
 Baselines = dict[Variant, Learner]  # the models without rules that one problem and seed have trained, by their rate
 
 
+class _Trained(Learner):
+    """A finished model in the place of a new one: it stops after one step at a rate of 0, and is validated."""
+
+    def __init__(self, problem: Problem, finished: Learner) -> None:
+        super().__init__(replace(problem, lr=0.0))
+        self.load_state_dict(finished.state_dict())
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.trainer.should_stop = True
+
+
 def _model(problem: Problem, variant: Variant, seed: int) -> Learner:
     if variant.name == "cat":
         return Learner(problem, Knowledge(problem.rules).input_concepts)
@@ -93,14 +103,15 @@ def tuned(
     setting of their own, or keep the published one, and spend their runs on the learning rate.
     """
     guess, baselines = Variant.guessed(name, problem), {} if baselines is None else baselines
-    run: Callable[..., Learner] = partial(fit_or_reuse, problem, seed=seed, baselines=baselines, **options)
+    run: Any = partial(fit_or_reuse, problem, seed=seed, baselines=baselines, **options)
     if trials < 2:
         return guess
     if name == "dfdl":
+        trained = [_Trained(problem, baselines[BASELINE])] if BASELINE in baselines else []
 
         def new_model() -> Learner:
-            baselines.setdefault(BASELINE, model := Learner(problem))  # the search's first trial has no rules
-            return model
+            baselines.setdefault(BASELINE, model := trained.pop() if trained else Learner(problem))
+            return model  # the search's first trial has no rules
 
         with tempfile.TemporaryDirectory() as scratch:
             best = search(
@@ -129,8 +140,7 @@ def tuned(
 
 def _merit(model: Learner, baseline_score: float) -> float:
     """Judge a run as ``search`` would."""
-    problem = model.problem
-    if problem.tolerance is None:
+    if (problem := model.problem).tolerance is None:
         return model.best_score
     if model.best_score < baseline_score - problem.tolerance:
         return -math.inf
