@@ -10,10 +10,19 @@ import lightning as L
 from benchmarks import racing_peers as peers
 from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.tasks import recipe
-from lightning_dfdl.tasks.racing.dqn import DQN, TUNED
+from lightning_dfdl.tasks.racing.dqn import DQN
 from lightning_dfdl.tasks.racing.environment import ACTIONS
 from lightning_dfdl.tasks.racing.evaluation import LearningCurve, evaluate
-from recipes.car_racing import FIXED_WEIGHTS, LARGER_STEPS, LOSS_SCALE, Guidance, action_logits, road_rules, shield_of
+from recipes.car_racing import (
+    FIXED_WEIGHTS,
+    LARGER_STEPS,
+    LOSS_SCALE,
+    TUNED,
+    Guidance,
+    action_logits,
+    road_rules,
+    shield_of,
+)
 
 SHIELDED = ("shield", "guarded", "guarded, no speed rules")
 TARGETED = ("targets", "guarded", "guarded, no speed rules")

@@ -21,7 +21,7 @@ from lightning_dfdl.rules import AnyOf, Between, Matcher, Never, SetField
 from lightning_dfdl.rules.columns import Columns
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.racing.controller import disturbed_runs
-from lightning_dfdl.tasks.racing.dqn import DQN, TUNED, Replay
+from lightning_dfdl.tasks.racing.dqn import DQN, Replay
 from lightning_dfdl.tasks.racing.environment import ACTIONS, SPEED, TEST_TRACKS, TUNING_TRACKS
 from lightning_dfdl.tasks.racing.evaluation import LearningCurve, evaluate, record_lap
 from lightning_dfdl.tasks.racing.road_rules import stay_on_track
@@ -29,8 +29,23 @@ from lightning_dfdl.tasks.racing.simulator import SPEED_UNIT
 from lightning_dfdl.tasks.racing.views import AHEAD, RIGHT
 
 VARIANTS = ("baseline", "guarded", "targets", "shield", "steer-back", "never", "steering-only", "ra-wcr")
-# With the rules, half as many steps of twice the size do as well, and take less time.
-LARGER_STEPS = TUNED | {"actions_per_step": 8, "batch_size": 128, "target_rate": 0.04, "averaging": 0.006}
+# The learner that did best on the tuning tracks without rules.
+TUNED: dict[str, Any] = {
+    "classic": True,
+    "sensor_gain": 8.0,
+    "layer_norm": True,
+    "averaging": 0.003,
+    "gamma": 0.98,
+    "exploring_episodes": 2,
+}
+# The rules were tuned with the dueling double DQN. There, half as many steps of twice the size do as well, and faster.
+LARGER_STEPS = TUNED | {
+    "classic": False,
+    "actions_per_step": 8,
+    "batch_size": 128,
+    "target_rate": 0.04,
+    "averaging": 0.006,
+}
 LOSS_SCALE = 100.0  # brings the TD loss to about 1, where the rules' weights start
 
 

@@ -15,7 +15,7 @@ gymnasium = pytest.importorskip("gymnasium")
 from lightning_dfdl.cli.recipes import find  # noqa: E402
 from lightning_dfdl.rules.columns import Columns  # noqa: E402
 from lightning_dfdl.tasks.racing.controller import Controller, disturbed_runs  # noqa: E402
-from lightning_dfdl.tasks.racing.dqn import DQN, TUNED  # noqa: E402
+from lightning_dfdl.tasks.racing.dqn import DQN  # noqa: E402
 from lightning_dfdl.tasks.racing.environment import (  # noqa: E402
     ACTIONS,
     CLOCK,
@@ -118,19 +118,31 @@ def test_the_rules_read_a_batch_as_they_read_its_rows():
         assert found.tolist() == [rule.when(state) for state in states] and 0 < found.sum() < len(states)
 
 
-def test_the_shield_decides_every_action_and_every_later_value():
+@pytest.mark.parametrize("learner", ["TUNED", "LARGER_STEPS"])
+def test_the_shield_decides_every_action_and_every_later_value(learner):
     def never_gas(scores, states):
         return scores.index_fill(1, torch.tensor(NAMES.index("gas")), -1e9).argmax(dim=1)
 
-    agent = DQN(20, **TUNED, shield=never_gas)
+    agent = DQN(20, **RECIPE[learner], shield=never_gas)
     with torch.no_grad():
         for network in (agent.q, agent.target, agent.average):
-            network[-1].advantage.bias[NAMES.index("gas")] = 100
+            getattr(network[-1], "advantage", network[-1]).bias[NAMES.index("gas")] = 100
     L.Trainer(max_steps=20, accelerator="cpu", logger=False, enable_checkpointing=False).fit(agent)
-    assert agent.episodes_done >= TUNED["exploring_episodes"], "it has explored, and then been greedy"
+    assert agent.episodes_done >= RECIPE[learner]["exploring_episodes"], "it has explored, and then been greedy"
     assert {NAMES[a] for a in agent.replay.actions[: agent.replay.pos].ravel()} == set(NAMES) - {"gas"}
     assert NAMES[agent.predict(agent.state[0])[0]] != "gas"
     assert agent.training_step(next(iter(agent.train_dataloader())), 0) < 10, "the gas's 100 is never counted on"
+
+
+@pytest.mark.parametrize(("classic", "later_value"), [(True, 8.0), (False, 0.0)])
+def test_which_network_picks_the_later_action(classic, later_value, monkeypatch):
+    agent = DQN(1, classic=classic)
+    agent.q, agent.target = torch.nn.Linear(len(agent.gains), 9), torch.nn.Linear(len(agent.gains), 9)
+    agent.q.bias.data, agent.target.bias.data = -torch.arange(9.0), torch.arange(9.0)
+    monkeypatch.setattr(agent, "play", lambda actions: None)
+    state = torch.zeros(1, len(agent.gains))
+    loss = agent.training_step([state, torch.tensor([0]), torch.tensor([2.0]), state, torch.tensor([0.5])], 0)
+    assert loss.item() == 2 + 0.5 * later_value - 0.5  # Huber's loss, where the error is over 1
 
 
 def test_the_default_run_is_guarded_and_audited():

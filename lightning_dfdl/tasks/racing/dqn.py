@@ -19,13 +19,6 @@ from lightning_dfdl.tasks.racing.views import SIZE
 REWARD_SCALE = 0.1
 PATIENCE = 40
 WARM_UP_ACTIONS = 500
-TUNED: dict[str, Any] = {
-    "sensor_gain": 8.0,
-    "layer_norm": True,
-    "averaging": 0.003,
-    "gamma": 0.98,
-    "exploring_episodes": 2,
-}
 
 
 class Replay(IterableDataset[Any]):
@@ -77,9 +70,8 @@ class Dueling(nn.Module):
 class DQN(L.LightningModule):
     """Each training step plays a few actions, then learns from one replayed batch. It stops after ``episodes``.
 
-    ``DQN(episodes, **TUNED)`` is the learner that did best on the tuning tracks, without rules.
-
     Args:
+        classic: Neither dueling nor double, and exploring all actions alike.
         sensor_gain: Scales the 8 sensors, which the view's 256 cells otherwise drown.
         layer_norm: Normalise each hidden layer.
         averaging: Drive with a running mean of the weights that moves at this rate, and not with the target network.
@@ -101,6 +93,7 @@ class DQN(L.LightningModule):
         lr_halving_episodes: float = 100,
         stall_is_final: bool = False,
         *,
+        classic: bool = False,
         sensor_gain: float = 1.0,
         layer_norm: bool = False,
         averaging: float | None = None,
@@ -114,7 +107,7 @@ class DQN(L.LightningModule):
             activation(layer_norm),
             nn.Linear(128, 128),
             activation(layer_norm),
-            Dueling(128),
+            nn.Linear(128, len(ACTIONS)) if classic else Dueling(128),
         )
         self.target = copy.deepcopy(self.q).requires_grad_(False)
         self.average = None if averaging is None else copy.deepcopy(self.target)
@@ -141,8 +134,9 @@ class DQN(L.LightningModule):
         return self.choose(network(states * self.gains), states).cpu().numpy().reshape(np.shape(observation)[:-1])
 
     def _explore(self) -> Any:
-        """Favour the throttle, or the car would hardly move. If the shield refuses, it takes another at random."""
-        action = np.array([GAS if self.rng.random() < 0.3 else self.rng.integers(len(ACTIONS))])
+        """Favour the throttle, unless ``classic``. If the shield refuses, it takes another action at random."""
+        gas = not self.hparams["classic"] and self.rng.random() < 0.3
+        action = np.array([GAS if gas else self.rng.integers(len(ACTIONS))])
         if self.shield is None:
             return action
         scores = self.rng.random((1, len(ACTIONS))) + (np.arange(len(ACTIONS)) == action)
@@ -184,8 +178,9 @@ class DQN(L.LightningModule):
         self.play(self.hparams["actions_per_step"])
         states, actions, returns, later, discounts = batch
         with torch.no_grad():
-            best = self.choose(self(later), later)[:, None]
-            wanted = returns + discounts * self.target(later * self.gains).gather(1, best).squeeze(1)
+            values = self.target(later * self.gains)
+            best = self.choose(values if self.hparams["classic"] else self(later), later)[:, None]
+            wanted = returns + discounts * values.gather(1, best).squeeze(1)
         loss = nn.functional.smooth_l1_loss(self(states).gather(1, actions[:, None]).squeeze(1), wanted)
         return loss * float(self.hparams["loss_scale"])
 
