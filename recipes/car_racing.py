@@ -29,7 +29,7 @@ from lightning_dfdl.tasks.racing.simulator import SPEED_UNIT
 from lightning_dfdl.tasks.racing.views import AHEAD, RIGHT
 
 VARIANTS = ("baseline", "guarded", "targets", "shield", "steer-back", "never", "steering-only", "ra-wcr")
-# The learner that did best on the tuning tracks without rules.
+# The baseline: the algorithm of stable-baselines3's DQN, with settings from the tuning tracks.
 TUNED: dict[str, Any] = {
     "classic": True,
     "sensor_gain": 8.0,

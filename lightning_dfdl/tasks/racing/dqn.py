@@ -1,4 +1,4 @@
-"""Dueling double DQN with n-step returns, as an ordinary LightningModule. It knows nothing of rules."""
+"""A DQN with n-step returns, dueling and double by default, as an ordinary LightningModule. It knows nothing of rules."""
 
 import copy
 from collections.abc import Callable, Iterator
