@@ -1,4 +1,4 @@
-"""A DQN with n-step returns, dueling and double by default, as an ordinary LightningModule. It knows nothing of rules."""
+"""A DQN with n-step returns, by default dueling and double, as a plain LightningModule. It knows nothing of rules."""
 
 import copy
 from collections.abc import Callable, Iterator
