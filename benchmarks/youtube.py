@@ -24,6 +24,11 @@ from lightning_dfdl.tasks.recipe import spread
 
 LABELS, LABELLED, VALIDATION = ["ham", "spam"], 40, 200
 OUT = Path("runs/benchmarks")
+SIDES: dict[str, dict[str, Any]] = {
+    "plain": {"alpha": 0.0},
+    "rules": {"alpha": 0.2},
+    "headless": {"alpha": 0.2, "on": "output", "beta": 0.0},
+}
 Comments = list[tuple[str, int]]
 
 
@@ -123,10 +128,10 @@ def trainer_options(steps: int) -> dict[str, Any]:
     return {"accelerator": "cpu", **schedule, **quiet}
 
 
-def trained(task: Task, rules: RuleSet, seed: int, alpha: float, steps: int, **optimizer: float) -> BagOfWords:
+def trained(task: Task, rules: RuleSet, seed: int, side: str, steps: int, **optimizer: float) -> BagOfWords:
     L.seed_everything(seed, verbose=False)
     model = BagOfWords(len(task.vocabulary), **optimizer)
-    L.Trainer(callbacks=[DomainFaithfulCallback(rules, alpha)], **trainer_options(steps)).fit(
+    L.Trainer(callbacks=[DomainFaithfulCallback(rules, **SIDES[side])], **trainer_options(steps)).fit(
         model, datamodule=task.data(rules, seed)
     )
     return model
@@ -137,13 +142,13 @@ GRID += [{"lr": 0.01, "decay": decay, "dropout": dropout} for decay in (1e-3, 1e
 STEPS = 80
 
 
-def tuning_run(task: Task, rules: RuleSet, seed: int, alpha: float, setting: int) -> list[dict[str, Any]]:
-    return [{"validation": task.accuracy(trained(task, rules, seed, alpha, STEPS, **GRID[setting]), task.validation)}]
+def tuning_run(task: Task, rules: RuleSet, seed: int, side: str, setting: int) -> list[dict[str, Any]]:
+    return [{"validation": task.accuracy(trained(task, rules, seed, side, STEPS, **GRID[setting]), task.validation)}]
 
 
-def test_run(task: Task, rules: RuleSet, seed: int, alpha: float, setting: int) -> list[dict[str, Any]]:
-    result = audit(trained(task, rules, seed, alpha, STEPS, **GRID[setting]), task.loader(task.test), rules)
-    result.save(OUT / f"youtube-alpha{alpha}-seed{seed}.json")
+def test_run(task: Task, rules: RuleSet, seed: int, side: str, setting: int) -> list[dict[str, Any]]:
+    result = audit(trained(task, rules, seed, side, STEPS, **GRID[setting]), task.loader(task.test), rules)
+    result.save(OUT / f"youtube-{side}-seed{seed}.json")
     return [{"accuracy": result.metrics["accuracy"], "adherence": result.adherence}]
 
 
@@ -151,23 +156,26 @@ def main() -> None:
     folder = data_folder("youtube")
     rules = RuleSet.from_file(write_rule_file(folder, OUT / "youtube.csv"), LABELS)
     print_table(coverage(rules, *zip(*comments(folder, "train"), strict=True)), "The rules on the first four videos")
-    tuning, testing, alphas = Ledger("youtube_tuning"), Ledger("youtube"), (0.0, 0.2)
+    tuning, testing = Ledger("youtube_sides_tuning"), Ledger("youtube_sides")
     for seed in (100, 101, 102):
         task = Task.of(folder, seed)
-        for alpha, setting in ((alpha, setting) for alpha in alphas for setting in range(len(GRID))):
-            tuning.once(partial(tuning_run, task, rules, seed, alpha, setting), seed=seed, alpha=alpha, setting=setting)
-    best = tuning.frame().pivot_table("validation", "setting", "alpha").idxmax()
+        for side, setting in ((side, setting) for side in SIDES for setting in range(len(GRID))):
+            tuning.once(partial(tuning_run, task, rules, seed, side, setting), seed=seed, side=side, setting=setting)
+    best = tuning.frame().pivot_table("validation", "setting", "side").idxmax()
     for seed in range(10):
         task = Task.of(folder, seed)
-        for alpha in alphas:
-            setting = int(best[alpha])
-            testing.once(partial(test_run, task, rules, seed, alpha, setting), seed=seed, alpha=alpha, setting=setting)
+        for side in SIDES:
+            setting = int(best[side])
+            testing.once(partial(test_run, task, rules, seed, side, setting), seed=seed, side=side, setting=setting)
     frame = testing.frame()
-    frame = frame[frame["setting"] == frame["alpha"].map(best)]
-    table = frame.groupby("alpha")[["accuracy", "adherence"]].agg(spread).reset_index()
-    print_table(table.assign(settings=[str(GRID[best[alpha]]) for alpha in alphas]), "The fifth video, over 10 seeds")
-    paired = frame.pivot_table("accuracy", "seed", "alpha")
-    print(f"Gain in points: {spread(100 * (paired[0.2] - paired[0.0]), 1)}")
+    frame = frame[frame["setting"] == frame["side"].map(best)]
+    table = frame.groupby("side")[["accuracy", "adherence"]].agg(spread).reset_index()
+    print_table(
+        table.assign(settings=[str(GRID[best[side]]) for side in table["side"]]), "The fifth video, over 10 seeds"
+    )
+    paired = frame.pivot_table("accuracy", "seed", "side")
+    for side, other in (("rules", "plain"), ("headless", "rules")):
+        print(f"Points of {side} over {other}: {spread(100 * (paired[side] - paired[other]), 1)}")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def safety(folder: Path, count: int, seed: int, labels: int, sampler: str) -> li
     task, rules = Task.of(folder, seed, labels), rules_with(folder, count, seed)
     return [
         searched(task, rules, seed, SAMPLERS[sampler](seed=seed))[1]
-        | {"fixed": task.accuracy(trained(task, rules, seed, 0.2, STEPS), task.test)}
+        | {"fixed": task.accuracy(trained(task, rules, seed, "rules", STEPS), task.test)}
     ]
 
 
