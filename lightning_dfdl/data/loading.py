@@ -204,8 +204,14 @@ def portable(value: Any) -> Any:
 
 
 def _with_lambdas(instance: Any) -> tuple[Any, ...]:
-    return object.__new__, (type(instance),), {name: portable(value) for name, value in vars(instance).items()}
+    state = instance.__getstate__() if hasattr(instance, "__getstate__") else vars(instance)
+    return object.__new__, (type(instance),), {name: portable(value) for name, value in state.items()}
 
 
-for _kind in (Rule, Picker, SampleFormat):  # only for spawned processes, which macOS and Windows always use
-    ForkingPickler.register(_kind, _with_lambdas)
+def spawn_with_lambdas(*kinds: type) -> None:
+    """Let these classes take lambdas to spawned processes, which macOS and Windows always use."""
+    for kind in kinds:
+        ForkingPickler.register(kind, _with_lambdas)
+
+
+spawn_with_lambdas(Rule, Picker, SampleFormat)

@@ -15,7 +15,8 @@ from lightning_dfdl._namespaces import Callback
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.loss import RuleLoss
-from lightning_dfdl.core.pooling import Pooling
+from lightning_dfdl.core.pooling import Pooler, Pooling
+from lightning_dfdl.data.loading import spawn_with_lambdas
 from lightning_dfdl.data.sources import PLAIN_LOOP, all_dropped, named
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.data.units import check_outputs
@@ -27,12 +28,15 @@ from lightning_dfdl.training.patching.automatic import AutomaticStep, TrainingSt
 from lightning_dfdl.training.patching.internals import log_now, logs_hyperparameters, reaches_logger
 from lightning_dfdl.training.patching.manual import ManualStep
 from lightning_dfdl.training.patching.measuring import MeasuringStep
+from lightning_dfdl.training.patching.shadows import shadowed
 from lightning_dfdl.training.patching.steps import Access, WrappedStep
 
 STATE_VERSION = 2  # version 1 has no `weights` and no `scale`
 _DRAWS_TO_JUDGE = 10
 _MEASURED = {"fit": "val", "validate": "val", "test": "test"}
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
+
+spawn_with_lambdas(Access, RuleLoss, Pooler)
 
 
 class DomainFaithfulCallback(Callback):
@@ -160,7 +164,7 @@ class DomainFaithfulCallback(Callback):
         for step in steps.values():
             step.install(self._patches)
         request = Request(frozenset(steps), frozenset([split] * lenient), self._hardest, self._loss, self.without)
-        self._patches.enter_context(patched(plugin, "convert_input", convert_input))
+        self._patches.enter_context(shadowed(plugin, "convert_input", convert_input))
         self._patches.enter_context(patched(data, "request", request))
 
     def _training_step(self, trainer: Any, module: Any, data: Augmenter) -> TrainingStep:
@@ -210,7 +214,7 @@ class DomainFaithfulCallback(Callback):
         ours = reports.hyperparameters(self._loss)
         for logger in trainer.loggers if self._patches is not None else ():
             if self._patches is not None and logs_hyperparameters(trainer):
-                self._patches.enter_context(patched(logger, "log_hyperparams", _joining(logger, ours)))
+                self._patches.enter_context(shadowed(logger, "log_hyperparams", _joining(logger, ours)))
             else:
                 logger.log_hyperparams(ours)
 

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_dfdl._namespaces import Callback
-from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.predictions import shows_logits
 from lightning_dfdl.rules.records import copied
 from lightning_dfdl.serving import Decided, Guard
 from lightning_dfdl.serving.ending import scores_of, watched
+from lightning_dfdl.training.patching.shadows import shadowed
 
 _NO_BATCH = None, None, None
 
@@ -52,11 +52,10 @@ class GuardCallback(Callback):
         self._patch, self._seen = ExitStack(), 0
         step = pl_module.predict_step
 
-        @functools.wraps(step)
         def guarded(*arguments: Any, **named: Any) -> Decided:
             return self._decide(functools.partial(step, *arguments, **named))
 
-        self._patch.enter_context(patched(pl_module, "predict_step", guarded))
+        self._patch.enter_context(shadowed(pl_module, "predict_step", guarded))
 
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0

@@ -63,6 +63,9 @@ class RunFollower(Checkpoint):
         self._best_rank = (False, -math.inf, -math.inf)
         self._logged_in_last_batch = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # a pickled trainer, as a spawned worker may get, has no use for the search
+
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         self._logged.update(trainer)
 

@@ -22,6 +22,7 @@ from lightning_dfdl.training.patching.internals import (
 from lightning_dfdl.training.patching.loaders import Outbox, members_of
 from lightning_dfdl.training.patching.moved_pixels import watching_pixels
 from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects, without_dropout
+from lightning_dfdl.training.patching.shadows import shadowed
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
 
 
@@ -168,7 +169,7 @@ class AutomaticStep(TrainingStep):
                 self._users_loss = None
                 self.watcher.finish()
 
-        stack.enter_context(patched(loop, "run", run))
+        stack.enter_context(shadowed(loop, "run", run))
 
     def begin(self) -> bool:
         if opens_accumulation(self.trainer):

@@ -77,6 +77,9 @@ class _Unpacking:
         self.recent = deque(maxlen=2)  # Lightning reads at most one batch ahead
         outbox.iterators.add(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # as Lightning pickles a DataLoader's own iterator
+
     def __iter__(self) -> "_Unpacking":
         return self
 

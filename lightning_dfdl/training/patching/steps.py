@@ -15,6 +15,7 @@ from lightning_dfdl.data.batches import Prepared
 from lightning_dfdl.training.patching.forwarding import TRANSFER_HOOKS, own_hook
 from lightning_dfdl.training.patching.internals import transfer
 from lightning_dfdl.training.patching.loaders import Outbox
+from lightning_dfdl.training.patching.shadows import shadowed
 
 Step = Callable[..., Any]
 
@@ -80,7 +81,7 @@ class WrappedStep(ABC):
             with patched(self.module, self.name, step):
                 return call_step(*args)
 
-        stack.enter_context(patched(strategy, self.name, strategy_step))
+        stack.enter_context(shadowed(strategy, self.name, strategy_step))
         stack.callback(self._outbox.close)
 
     def claim(self, batch: Any) -> None:
