@@ -14,8 +14,6 @@ from lightning_dfdl.rules.consequences import AnyOf, Never, Unchanged
 from lightning_dfdl.rules.matchers import Always
 from lightning_dfdl.rules.rule import Rule
 
-_GONE = {"_outputs": ["OutputSpace"], "_lookup": ["Lookup"], "_adherence": ["Tally", "Demands"]}
-
 
 class _Gone:
     members: Any
@@ -26,9 +24,17 @@ class _Gone:
         return holder
 
 
-for _name, _classes in _GONE.items():
-    _module = sys.modules[f"{__package__}.{_name}"] = ModuleType(f"{__package__}.{_name}")
-    vars(_module).update(dict.fromkeys(_classes, _Gone))
+def stand_in(name: str, *classes: str, **kept: Any) -> None:
+    """Let pickles find a module that is gone, with holders for its classes, and what has only moved."""
+    module = sys.modules[f"lightning_dfdl.{name}"] = ModuleType(f"lightning_dfdl.{name}")
+    vars(module).update(dict.fromkeys(classes, _Gone), **kept)
+
+
+stand_in("rules._adherence", "Tally", "Demands")
+stand_in("rules._counterfactuals", "Counterfactual", "Counterfactuals", "Pool", "RowRandom")
+stand_in("rules._index", "RowIndex")
+stand_in("rules._lookup", "Lookup")
+stand_in("rules._outputs", "OutputSpace")
 
 
 def settings_of(old: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_dfdl._files import check_version
 from lightning_dfdl._namespaces import Callback
+from lightning_dfdl.core.head import concept_keys
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.loss import RuleLoss
@@ -22,7 +23,7 @@ from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.data.units import check_outputs
 from lightning_dfdl.errors import DFDLWarning, SetupError, suggest
 from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.training import reports
+from lightning_dfdl.training import old_pickles, reports
 from lightning_dfdl.training.datamodule import Augmenter, Request, augmenter_of
 from lightning_dfdl.training.patching.automatic import AutomaticStep, TrainingStep
 from lightning_dfdl.training.patching.internals import log_now, logs_hyperparameters, reaches_logger
@@ -130,6 +131,14 @@ class DomainFaithfulCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), **dict.fromkeys(("_trained", "_patches", "_training", "_measuring"))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_loss" not in state:  # as release 0.1.0 pickled it
+            new = DomainFaithfulCallback(**old_pickles.callback_arguments(state))
+            head = old_pickles.head_state(state["_head"], concept_keys(new.rules.compiled.space))
+            new._loss.concept_head.load_state_dict(head)
+            state = state | vars(new)  # a subclass keeps its own attributes
+        vars(self).update(state)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._restore()

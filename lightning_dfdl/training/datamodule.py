@@ -22,6 +22,7 @@ from lightning_dfdl.data.supply import check_count, check_encoding
 from lightning_dfdl.errors import DFDLWarning, SetupError, described
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules, without
+from lightning_dfdl.training.old_pickles import augmenter_arguments
 from lightning_dfdl.training.patching.forwarding import Forwarding
 from lightning_dfdl.training.patching.internals import upcoming_epoch
 from lightning_dfdl.training.patching.loaders import CarryingLoader, Link, Outbox, replace_one
@@ -150,6 +151,10 @@ class Augmenter:
         self._without, self._trained_rules = frozenset[str](), rules
         self._passes = 0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        old = "request" not in state  # as release 0.1.0 pickled it
+        vars(self).update(vars(Augmenter(**augmenter_arguments(state))) if old else state)
+
     def wrap(self, loaders: Any, split: str, trainer: Any) -> Any:
         """Return the loaders of a split. They are the user's very own where there is nothing to add."""
         training = split == "train"
@@ -217,6 +222,7 @@ def _for_spawning(augmenter: Augmenter) -> tuple[Any, ...]:
 
 
 ForkingPickler.register(Augmenter, _for_spawning)
+_Augmenter = Augmenter  # its name in pickles of release 0.1.0
 
 
 def _stopped_clock() -> tuple[int, None]:

@@ -260,3 +260,10 @@ def test_alpha_zero_never_stops_a_run(rules, val, second):
     trainer().fit(plain, loader(), val())
     assert_same(ours, plain, 0)
     assert any("Adherence is not measured" in str(warning.message) for warning in told)
+
+
+def test_a_module_that_holds_its_own_callback_has_no_side_effect():
+    module = Plain()
+    module.callback = plugin()
+    trainer(module.callback).fit(module, RuleAugmentDataModule(loader(), RULES))
+    assert_same(module.net, by_hand()[0])

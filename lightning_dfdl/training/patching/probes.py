@@ -89,6 +89,12 @@ def check_rows_stay(
     return False
 
 
+def _is_machinery(value: Any) -> bool:
+    """Code, the trainer and this package's own objects, which a module may hold, are not the step's state."""
+    ours = type(value).__module__.startswith(f"{__package__}.")
+    return ours or callable(value) or inspect.ismodule(value) or "fit_loop" in getattr(value, "__dict__", ())
+
+
 def _state(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     """Yield what shows that a value was changed in place."""
     if isinstance(value, int | float | str | bool):
@@ -100,7 +106,7 @@ def _state(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
         if depth and len(value) <= _MOST_MEMBERS:
             yield from (pair for key, member in members for pair in _state(f"{name}[{key!r}]", member, depth - 1))
-    elif depth and not (callable(value) or inspect.ismodule(value) or "fit_loop" in getattr(value, "__dict__", ())):
+    elif depth and not _is_machinery(value):
         for key, member in list(getattr(value, "__dict__", {}).items())[:_MOST_MEMBERS]:
             yield from _state(f"{name}.{key}", member, depth - 1)
 

@@ -1,0 +1,44 @@
+"""Opening a callback or a data module that release 0.1.0 pickled whole, as among a checkpoint's hyperparameters."""
+
+from typing import Any
+
+from lightning_dfdl.rules.old_pickles import stand_in
+from lightning_dfdl.training.patching.forwarding import _revived
+
+stand_in("training._batches", "BatchMaker")
+stand_in("training._forwarding", _revived=_revived)
+stand_in("training._head", "ConceptHead")
+stand_in("training._loaders", "Collate", "Outbox", "RuleLoader", "_Counted", "_CountedWithLength", "_Numbered")
+stand_in("training._objective", "Weights")
+stand_in("training._pooling", "Pooler")
+stand_in("training._reader", "Access")
+stand_in("training._samples", "Picker", "SampleFormat")
+stand_in("training._sources", "Source", "Unlabelled")
+
+
+def callback_arguments(state: dict[str, Any]) -> dict[str, Any]:
+    """Return what an old callback was built with."""
+    weights, access = state["_weights"], state["_access"]
+    return {
+        **{name: getattr(weights, name) for name in ("alpha", "beta", "on")},
+        **{name: getattr(access, name) for name in ("layer", "forward", "call")},
+        "rules": state["rules"],
+        "pooling": access.pool._pooling,
+        "backward": state["_backward"],
+        "head_lr": state["_head"]._lr,
+    }
+
+
+def head_state(old: Any, concepts: list[str]) -> dict[str, Any] | None:
+    """Return an old concept head's weights and Adam state, as a checkpoint holds them."""
+    if old.linear is None:
+        return None
+    tensors = {name: {"value": value, **old._adam[name]} for name, value in old.linear.named_parameters()}
+    return {"concepts": concepts, **tensors}
+
+
+def augmenter_arguments(state: dict[str, Any]) -> dict[str, Any]:
+    """Return what an old data module built its state with. Rows are matched anew."""
+    arguments = {**state["arguments"], "encode_batch": None}
+    kept = {name: state[name] for name in ("rules", "unlabelled", "mix", "seed", "loader")}
+    return {"records": arguments.pop("records"), "arguments": arguments, **kept}
