@@ -4,6 +4,7 @@ import csv
 import re
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -159,7 +160,7 @@ def main() -> None:
     tuning, testing = Ledger("youtube_sides_tuning"), Ledger("youtube_sides")
     for seed in (100, 101, 102):
         task = Task.of(folder, seed)
-        for side, setting in ((side, setting) for side in SIDES for setting in range(len(GRID))):
+        for side, setting in product(SIDES, range(len(GRID))):
             tuning.once(partial(tuning_run, task, rules, seed, side, setting), seed=seed, side=side, setting=setting)
     best = tuning.frame().pivot_table("validation", "setting", "side").idxmax()
     for seed in range(10):

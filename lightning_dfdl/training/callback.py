@@ -12,7 +12,6 @@ from torch import nn
 
 from lightning_dfdl._files import check_version
 from lightning_dfdl._namespaces import Callback
-from lightning_dfdl.core.head import concept_keys
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.loss import RuleLoss
@@ -135,8 +134,7 @@ class DomainFaithfulCallback(Callback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_loss" not in state:  # as release 0.1.0 pickled it
             new = DomainFaithfulCallback(**old_pickles.callback_arguments(state))
-            head = old_pickles.head_state(state["_head"], concept_keys(new.rules.compiled.space))
-            new._loss.concept_head.load_state_dict(head)
+            new._loss.concept_head.load_state_dict(old_pickles.head_state(state))
             state = state | vars(new)  # a subclass keeps its own attributes
         vars(self).update(state)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_dfdl.core.head import concept_keys
 from lightning_dfdl.rules.old_pickles import stand_in
 from lightning_dfdl.training.patching.forwarding import _revived
 
@@ -29,12 +30,13 @@ def callback_arguments(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def head_state(old: Any, concepts: list[str]) -> dict[str, Any] | None:
-    """Return an old concept head's weights and Adam state, as a checkpoint holds them."""
+def head_state(state: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the weights and Adam state of an old callback's head, as a checkpoint holds them."""
+    old = state["_head"]
     if old.linear is None:
         return None
     tensors = {name: {"value": value, **old._adam[name]} for name, value in old.linear.named_parameters()}
-    return {"concepts": concepts, **tensors}
+    return {"concepts": concept_keys(state["rules"].compiled.space), **tensors}
 
 
 def augmenter_arguments(state: dict[str, Any]) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def check_rows_stay(
 
 
 def _is_machinery(value: Any) -> bool:
-    """Code, the trainer and this package's own objects, which a module may hold, are not the step's state."""
+    """Code, the trainer and our wrapped steps, which a module may lead to, are not the step's state."""
     ours = type(value).__module__.startswith(f"{__package__}.")
     return ours or callable(value) or inspect.ismodule(value) or "fit_loop" in getattr(value, "__dict__", ())
 
