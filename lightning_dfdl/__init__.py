@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_dfdl._launching import cluster_trainer
     from lightning_dfdl.auditing import audit
     from lightning_dfdl.card import CARDReasoner, ClauseSet
     from lightning_dfdl.core.batch import RuleBatch
@@ -43,10 +44,12 @@ __all__ = [
     "Unchanged",
     "audit",
     "certify",
+    "cluster_trainer",
     "search",
 ]
 
 _EXPORTS = {
+    "_launching": ["cluster_trainer"],
     "auditing": ["audit"],
     "card": ["CARDReasoner", "ClauseSet"],
     "core.batch": ["RuleBatch"],

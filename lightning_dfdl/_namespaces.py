@@ -16,6 +16,7 @@ from lightning_utilities.core import rank_zero
 _users_logger = rank_zero.log
 import pytorch_lightning  # noqa: E402, I001
 import lightning.pytorch  # noqa: E402
+import lightning_fabric  # noqa: E402
 
 if _users_logger.name != rank_zero.__name__:
     rank_zero.log = _users_logger
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     Callback = lightning.pytorch.Callback
     Checkpoint = lightning.pytorch.callbacks.Checkpoint
     DataModule = lightning.pytorch.LightningDataModule
+    SLURMEnvironment = lightning.fabric.plugins.environments.slurm.SLURMEnvironment
 else:
 
     class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
@@ -34,6 +36,11 @@ else:
 
     class DataModule(lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule):
         """A data module for a Trainer of either package."""
+
+    class SLURMEnvironment(
+        lightning.fabric.plugins.environments.SLURMEnvironment, lightning_fabric.plugins.environments.SLURMEnvironment
+    ):
+        """SLURM's tasks for a Trainer of either package."""
 
 
 MODULES = (lightning.pytorch.LightningModule, pytorch_lightning.LightningModule)

@@ -36,8 +36,7 @@ def main(
     import torch
     from torch.utils.data import DataLoader
 
-    from lightning_dfdl import card, smoothing
-    from lightning_dfdl._launching import cluster_trainer
+    from lightning_dfdl import card, cluster_trainer, smoothing
     from lightning_dfdl.tasks import certified_runs as runs
     from lightning_dfdl.tasks.animals import images
     from lightning_dfdl.tasks.animals.knowledge import FULL, PARENTS, Knowledge

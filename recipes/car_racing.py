@@ -14,8 +14,16 @@ import typer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_dfdl import DomainFaithfulCallback, Guard, Rule, RuleAugmentDataModule, RuleSet, audit, search
-from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl import (
+    DomainFaithfulCallback,
+    Guard,
+    Rule,
+    RuleAugmentDataModule,
+    RuleSet,
+    audit,
+    cluster_trainer,
+    search,
+)
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.rules import AnyOf, Between, Matcher, Never, SetField
 from lightning_dfdl.rules.columns import Columns

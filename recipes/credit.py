@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dfdl import DomainFaithfulCallback, Guard, RuleAugmentDataModule, RuleSet, audit
-from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl import DomainFaithfulCallback, Guard, RuleAugmentDataModule, RuleSet, audit, cluster_trainer
 from lightning_dfdl.errors import DataError, require
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.tables import read_frame

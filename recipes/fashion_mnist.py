@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from typer import Option
 
-from lightning_dfdl._files import read_bytes
-from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl import cluster_trainer
 from lightning_dfdl.errors import DataError, require
 from lightning_dfdl.smoothing import (
     ConsistencyCallback,
@@ -60,7 +59,7 @@ def read_array(folder: Path, name: str, *shape: int) -> Tensor:
     places = [folder / inner / f"{name}{end}" for inner in ("", "FashionMNIST/raw") for end in ("", ".gz")]
     if (path := next((place for place in places if place.is_file()), None)) is None:
         raise DataError(f"{folder} has no {name} or {name}.gz. Pass --data, the folder of Fashion-MNIST's four files.")
-    data, start = read_bytes(path), 8 + 4 * len(shape)
+    data, start = recipe.read_bytes(path), 8 + 4 * len(shape)
     rows = int.from_bytes(data[4:8], "big")
     if data[:4] != bytes([0, 0, 8, 1 + len(shape)]) or not 0 < rows * np.prod(shape) == len(data) - start:
         raise DataError(f"{path} is not a whole file of Fashion-MNIST. Fetch it again.")

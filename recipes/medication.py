@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import lightning as L
 import typer
 
-from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, RuleSet, audit
-from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, RuleSet, audit, cluster_trainer
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.medication import gbert, scoring

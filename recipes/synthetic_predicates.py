@@ -10,8 +10,7 @@ import pandas as pd
 import typer
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, audit
-from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, audit, cluster_trainer
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.predicates import regression

@@ -12,8 +12,7 @@ from typing import Annotated, Any
 import lightning as L
 import typer
 
-from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet, audit
-from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet, audit, cluster_trainer
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules import Contains
 from lightning_dfdl.tasks import recipe

@@ -31,8 +31,7 @@ def main(
     quick: recipe.Quick = False,
 ) -> None:
     """Train under noise, fit the clause weights, and certify."""
-    from lightning_dfdl import card, smoothing
-    from lightning_dfdl._launching import cluster_trainer
+    from lightning_dfdl import card, cluster_trainer, smoothing
     from lightning_dfdl.tasks import certified_runs as runs
     from lightning_dfdl.tasks.words import contest, stand_in, training
     from lightning_dfdl.tasks.words import data as sources

@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 from lightning_dfdl import _waiting
-from lightning_dfdl._launching import cluster_trainer, launched_processes, requeuing
+from lightning_dfdl._launching import cluster_trainer, launched_processes, plain_trainer, requeuing
 from lightning_dfdl._waiting import WaitingRoom
+from lightning_dfdl.errors import SetupError
+from lightning_dfdl.smoothing.launching import _group_device
 from tests.training.world import QUIET
 
 ONE_EPOCH = QUIET | {"accelerator": "cpu", "max_epochs": 1}
@@ -46,6 +48,56 @@ def enter_slurm(monkeypatch, **variables):
 def test_a_launchers_processes_are_found(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", variables)
     assert launched_processes() == expected
+
+
+def with_gpus(monkeypatch, count):
+    for package in ("fabric", "pytorch"):
+        monkeypatch.setattr(f"lightning.{package}.accelerators.cuda.num_cuda_devices", lambda: count)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "nodes", "gpus", "device", "backend"),
+    [
+        (4, 2, 0, "cpu", None),  # srun -n 4 -N 2
+        (4, 2, 2, "cuda:1", None),  # with --gres gpu:2
+        (4, 2, 1, "cuda:0", "gloo"),  # with --gpus-per-task 1
+        (5, 2, 0, "cpu", "gloo"),
+        (5, 2, 4, "cuda:1", "gloo"),
+    ],
+)
+def test_each_task_of_any_srun_is_a_rank_on_a_device_that_it_sees(monkeypatch, tasks, nodes, gpus, device, backend):
+    place = {"SLURM_PROCID": "3", "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}
+    enter_slurm(monkeypatch, SLURM_NTASKS=str(tasks), SLURM_NNODES=str(nodes), **place)
+    with_gpus(monkeypatch, gpus)
+    monkeypatch.setattr(L.pytorch.utilities.rank_zero_only, "rank", 0)  # a Trainer sets it for the whole process
+    monkeypatch.setattr(L.fabric.utilities.rank_zero.rank_zero_only, "rank", 0)
+    trainer = plain_trainer(**launched_processes())
+    strategy = trainer.strategy
+    assert strategy.launcher.launch(lambda: (strategy.global_rank, strategy.world_size)) == (3, tasks)
+    assert (str(strategy.root_device), strategy.process_group_backend) == (device, backend)
+    with requeuing(trainer):
+        assert signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL
+
+
+@pytest.mark.parametrize("package", [L.pytorch, pytorch_lightning])
+def test_a_fit_needs_one_of_sruns_tasks_for_each_device(monkeypatch, package):
+    enter_slurm(monkeypatch, SLURM_NTASKS="2")
+    assert cluster_trainer(package, devices=2, **ONE_EPOCH).strategy.launcher.launch(lambda: "ran") == "ran"
+    with pytest.raises(SetupError, match="srun started 2 tasks"):
+        cluster_trainer(package, devices=3, **ONE_EPOCH).strategy.launcher.launch(lambda: "ran")
+
+
+@pytest.mark.parametrize(
+    ("backends", "gpus", "expected"),
+    [("cuda:nccl", 2, "cuda:1"), ("cpu:gloo,cuda:nccl", 0, "None"), ("cpu:gloo,cuda:gloo", 2, "None")],
+)
+def test_a_group_with_no_backend_named_finds_its_gpu(monkeypatch, backends, gpus, expected):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(dist, "get_backend", lambda: "undefined")
+    monkeypatch.setattr(dist, "get_backend_config", lambda: backends)
+    for name, value in {"is_available": gpus > 0, "device_count": gpus, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    assert str(_group_device()) == expected
 
 
 def fitted(package, trainer, start, preempted=False):

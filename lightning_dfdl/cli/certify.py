@@ -11,7 +11,7 @@ from lightning_dfdl.errors import SetupError
 
 def certify(
     model: Annotated[str, typer.Option(help="module:factory that returns the trained nn.Module.")],
-    data: Annotated[str, typer.Option("--data", "--dataset", help="module:factory that returns the data set.")],
+    data: Annotated[str, typer.Option(help="module:factory that returns the data set.")],
     sigma: Annotated[float | None, typer.Option(help="Standard deviation of the noise, in the units of x.")] = None,
     n: Annotated[
         int, typer.Option("--n", "--samples", help="Noisy copies that are counted. Under torchrun, write --samples.")
@@ -86,7 +86,7 @@ def _trainer(**options: Any) -> Any:
 
     given = {key: value for key, value in options.items() if value is not None}
     try:
-        return plain_trainer(**{"devices": 1, **(launched_processes() or {}), **given})
+        return plain_trainer(**{"devices": 1, **(launched_processes(given["accelerator"]) or {}), **given})
     except (MisconfigurationException, ValueError, TypeError) as error:
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in given.items())
         raise SetupError(f"Cannot use {flags}: {error} Try --accelerator cpu --devices 1.") from error

@@ -57,7 +57,7 @@ def _accelerator_of(model: nn.Module) -> torch.device | None:
 
 def _group_device() -> torch.device | None:
     """Return the GPU with which this rank joined an NCCL group."""
-    if "nccl" not in dist.get_backend():
+    if "nccl" not in dist.get_backend_config() or not torch.cuda.is_available():  # also where no backend was named
         return None
     index = torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
     return getattr(dist.group.WORLD, "bound_device_id", None) or torch.device("cuda", index)

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import pandas as pd
 import typer
 
+from lightning_dfdl._files import read_bytes as read_bytes
 from lightning_dfdl._files import replacing, write_text
 from lightning_dfdl.errors import SetupError, suggest
 from lightning_dfdl.reporting.terminal import mistakes_as_messages, print_table, printable

@@ -199,21 +199,24 @@ def node_main():
     found.to_frame().drop(columns="time").to_pickle(f"node{os.environ['SLURM_PROCID']}.pickle")
 
 
-def start_two_nodes(stall):
+def start_two_nodes(stall, *, one_node=False):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "STALL": str(stall), "PYTHONPATH": str(ROOT)}
     shared |= {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_LOCALID": "0"}
     shared |= {"SLURM_JOB_NAME": "test", "SLURM_NODELIST": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
+    tasks = [{"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
+    if one_node:  # srun -n 2
+        del shared["SLURM_NTASKS_PER_NODE"]
+        shared |= {"SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}
+        tasks = [{"SLURM_PROCID": task, "SLURM_LOCALID": task} for task in "01"]
     command = [sys.executable, "-c", f"from {__name__} import node_main; node_main()"]
-    return [
-        subprocess.Popen(command, env={**os.environ, **shared, "SLURM_PROCID": node, "SLURM_NODEID": node})
-        for node in "01"
-    ]
+    return [subprocess.Popen(command, env={**os.environ, **shared, **task}) for task in tasks]
 
 
-def test_two_loopback_nodes_give_the_rows_of_one_rank():
+@pytest.mark.parametrize("one_node", [False, True])
+def test_two_of_sruns_tasks_give_the_rows_of_one_rank(one_node):
     import pandas as pd
 
-    nodes = start_two_nodes(stall=99)
+    nodes = start_two_nodes(stall=99, one_node=one_node)
     try:
         assert [node.wait(timeout=200) for node in nodes] == [0, 0]
     finally:
