@@ -29,10 +29,11 @@ docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
 # It installs nothing, so it runs offline: in .venv if there is one, and otherwise with $(PYTHON).
+# It needs pytest and no extra, so it collects no doctests, and only the files named test_gpu.py.
 gpu-check: RUN := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
 	@$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs CUDA, and torch finds no device.')"
-	$(RUN) -m pytest -q -m gpu --junitxml runs/gpu-check/tests.xml
+	$(RUN) -m pytest -q tests -o addopts= -o python_files=test_gpu.py -m gpu --junitxml runs/gpu-check/tests.xml
 	$(RUN) -m benchmarks.gpu_check --out runs/gpu-check/figures.json
 
 wheel:

@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,26 +17,32 @@ import lightning as L
 import pandas as pd
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet, certify
+from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet, certify, cluster_trainer
 from lightning_dfdl._files import write_text
-from lightning_dfdl._launching import cluster_trainer
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.rules import Between, SetField
 from lightning_dfdl.tasks import recipe
 
 CLASSES, BATCH, WARM_UP, SIGMA, MARK = 10, 128, 3, 0.5, 7.0
 RULES = RuleSet([Rule("mark", Between(low=MARK, field=0), "1", SetField(0, MARK))], labels=range(CLASSES))
+
+
+def conv_net() -> nn.Module:
+    """Return eight convolutions with BatchNorm, for 32 x 32 colour images."""
+    layers: list[nn.Module] = [nn.Unflatten(1, (3, 32, 32))]
+    for before, after in pairwise([3, 64, 64, 128, 128, 256, 256, 512, 512]):
+        stride = 2 if after == 2 * before else 1
+        layers += [nn.Conv2d(before, after, 3, stride, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES))
+
+
 # Each takes flat rows of this many numbers.
 NETWORKS: dict[str, tuple[int, Callable[[], nn.Module]]] = {
     "MLP": (784, lambda: nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, CLASSES))),
-    "ResNet-18": (
-        3 * 32 * 32,
-        lambda: nn.Sequential(nn.Unflatten(1, (3, 32, 32)), torchvision.models.resnet18(num_classes=CLASSES)),
-    ),
+    "ConvNet": (3 * 32 * 32, conv_net),
 }
 
 

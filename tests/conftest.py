@@ -1,16 +1,19 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs in several processes
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.ranks import TwoRanks
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # `make gpu-check` runs without the development tools
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -144,19 +144,6 @@ def test_two_ranks_split_each_balanced_epoch(two_ranks):
     assert epochs[0] != epochs[1]
 
 
-@pytest.mark.gpu
-def test_a_pipeline_runs_on_cuda_without_waiting():
-    pipeline, x = CARDPipeline(predictors(), CARDReasoner(EXAMPLE.replace(cost="log"))), torch.randn(8, 3)
-    expected, x = pipeline(x), x.cuda()
-    pipeline.cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = pipeline(x)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=1e-3)
-
-
 def test_networks_may_return_hugging_face_outputs():
     from transformers.modeling_outputs import ImageClassifierOutput
 
