@@ -25,6 +25,7 @@ from lightning_dfdl.training.datamodule import augmenter_of
 from lightning_dfdl.tuning.aim import Aim, baseline_of, finished
 from lightning_dfdl.tuning.ranks import RankGroup
 from lightning_dfdl.tuning.result import SearchResult, Trial
+from lightning_dfdl.tuning.storage import in_memory
 from lightning_dfdl.tuning.study import KEY, SharedStudy
 from lightning_dfdl.tuning.trials import TrialRunner, new_trainer
 
@@ -135,7 +136,7 @@ def search(
             studies[0].check_objective(objective)
         return studies[0].folder
 
-    with _quiet_optuna(), ranks.waiting_freely(), nullcontext() if storage is None else requeuing(hardware):
+    with _quiet_optuna(), ranks.waiting_freely(), nullcontext() if in_memory(storage) else requeuing(hardware):
         folder = ranks.agreed(open_shared)
         try:
             while (plan := ranks.agreed(lambda: studies[0].next(n_trials))) is not None:

@@ -1,6 +1,7 @@
 """Opening an Optuna study from a file's name, a URL or a storage."""
 
 import os
+import re
 import sqlite3
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import optuna
 
 from lightning_dfdl.errors import DataError
+
+_MEMORY = re.compile(r":memory:|sqlite(\+\w+)?://(/?|/(file:)?:memory:(\?.*)?|/file:.*[?&]mode=memory(&.*)?)")
 
 
 def open_study(storage: Any, name: str, **options: Any) -> optuna.Study:
@@ -23,6 +26,8 @@ def open_study(storage: Any, name: str, **options: Any) -> optuna.Study:
 
 def as_storage(storage: Any) -> Any:
     """Return what Optuna takes. A file's name stays out of the URL, where ``?``, ``%`` and ``{`` have meanings."""
+    if in_memory(storage):
+        return None  # Optuna's own store, since SQLite's is another empty one for each thread
     path = sqlite_path(storage)
     if path is None:
         return storage
@@ -32,9 +37,14 @@ def as_storage(storage: Any) -> Any:
     return optuna.storages.RDBStorage("sqlite:///study", engine_kwargs={"creator": connect})
 
 
+def in_memory(storage: Any) -> bool:
+    """Tell whether a storage is none, or one of SQLite's spellings of a database without a file."""
+    return storage is None or (isinstance(storage, str) and _MEMORY.fullmatch(storage) is not None)
+
+
 def sqlite_path(storage: Any) -> Path | None:
     """Return the file behind a storage, if it is one."""
     name = os.fspath(storage) if isinstance(storage, str | os.PathLike) else None
-    if name is None or ("://" in name and not name.startswith("sqlite:///")):
+    if name is None or in_memory(storage) or ("://" in name and not name.startswith("sqlite:///")):
         return None
     return Path(name.removeprefix("sqlite:///")).expanduser().resolve()

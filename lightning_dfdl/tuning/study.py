@@ -22,6 +22,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from lightning_dfdl._files import check_version
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
+from lightning_dfdl.migrations.studies import logged_values
 from lightning_dfdl.tuning.aim import BASELINE, CONTROL, GUESS, SAMPLED, TRIMMED, Aim, baseline_of, dropped_in, finished
 from lightning_dfdl.tuning.storage import open_study, sqlite_path
 
@@ -126,13 +127,11 @@ class SharedStudy:
         made_with = f"The study in {self._storage} was made with another objective"
         for trial in finished(self.study.get_trials(deepcopy=False)):
             figures = trial.user_attrs["figures"]
-            # Studies of release 0.1.0 kept only these three of the logged values.
-            few = {f"dfdl/val_{name}": figures[name] for name in ("adherence", "counterfactual_adherence")}
-            logged = trial.user_attrs.get("logged", few | {self._aim.monitor: figures["metric"]})
+            logged, whole = logged_values(trial.user_attrs, self._aim.monitor)
             try:
                 value = float(objective({name: math.nan if x is None else x for name, x in logged.items()}))
             except KeyError as error:
-                if "logged" in trial.user_attrs:
+                if whole:
                     raise DataError(f"{made_with}: its trials did not log {error}. {_REMEDY}") from error
                 message = f"The study in {self._storage} is too old to tell whether its objective was this one."
                 warnings.warn(f"{message} If it was not, name another storage.", DFDLWarning, stacklevel=2)

@@ -309,3 +309,10 @@ def test_two_ranks_train_with_the_same_values_and_are_pruned_together(two_ranks)
 def test_studies_that_share_a_directory_keep_their_own_checkpoints():
     first, second = (run(n_trials=1, storage=name, directory="shared") for name in ("a.db", "b.db"))
     assert first.checkpoint != second.checkpoint and first.checkpoint.is_file()
+
+
+@pytest.mark.parametrize("storage", ["sqlite:///:memory:", "sqlite://", "sqlite:///file:a?mode=memory&uri=true"])
+def test_a_study_in_memory_makes_no_file_and_is_not_resumed(storage):
+    assert len(run(n_trials=2, storage=storage).study.trials) == 2
+    assert len(run(n_trials=1, storage=storage).study.trials) == 1
+    assert [path.name for path in Path().iterdir()] == ["dfdl_search"]
