@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import pandas as pd
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
+from lightning_dfdl.migrations import certificates as migration
 from lightning_dfdl.reporting.tables import notebook_html
 from lightning_dfdl.smoothing import file_format
 from lightning_dfdl.smoothing.arguments import as_number
@@ -44,7 +45,7 @@ class Certificates:
         self.header, self.precision = dict(header), header.get("precision")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"header": {}, "precision": None} | state)  # a pickle of release 0.1.0 has neither
+        vars(self).update(migration.certificates_state(state))
 
     @classmethod
     def read(cls, path: StrPath) -> "Certificates":
@@ -165,23 +166,7 @@ class Certificates:
         return plot_certificates({"": self}, path)
 
 
-class LogitsCertificates(Certificates):
-    """For a model whose one output is under the key ``logits``. It also answers as a dict with that key does."""
-
-    def __getitem__(self, key: str) -> Certificates:
-        return dict(self.items())[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    def keys(self) -> list[str]:
-        return ["logits"]
-
-    def values(self) -> list[Certificates]:
-        return [self]
-
-    def items(self) -> list[tuple[str, Certificates]]:
-        return [("logits", self)]
+globals().update(migration.former_names(Certificates))
 
 
 def summarize(runs: Mapping[str, Certificates], radii: Iterable[float] | None = None) -> pd.DataFrame:

@@ -44,7 +44,8 @@ def certify(
 
     A certified row says: ``SmoothedClassifier(model, sigma)`` has the class ``predict`` at every input closer to the
     example than ``radius`` in the L2 norm; under a ``Deletion``, at every input within ``radius`` edits. Each row is
-    wrong about that with probability at most ``failure_prob``. The model is left as it was.
+    wrong about that with probability at most ``failure_prob``. The model is left as it was. While it runs, TF32 and
+    torch's other global switches that round more coarsely than the precision says are off.
 
     Args:
         model: From a batch of inputs to logits of shape (batch, classes), one binary logit a row, a Hugging Face

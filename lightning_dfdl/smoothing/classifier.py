@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
+from lightning_dfdl.migrations import certificates as migration
 from lightning_dfdl.smoothing import fingerprints, independence, preparing, speed, statistics
 from lightning_dfdl.smoothing.arguments import checked_failure_prob, whole_number
 from lightning_dfdl.smoothing.certificates import Certificates
@@ -44,7 +45,8 @@ class SmoothedClassifier(nn.Module):
 
     Deploy this, not ``model``: a certificate says nothing about one forward pass. It runs where the model is. The
     noise is fresh on each call unless ``seed`` is given: an attacker who knows the noise is outside the guarantee.
-    A model that returns a dict of logits gets a dict from each method.
+    A model that returns a dict of logits gets a dict from each method. As in ``certify``, TF32 and torch's other
+    precision switches are off during a call.
 
     Args:
         model: As for ``certify``.
@@ -82,9 +84,7 @@ class SmoothedClassifier(nn.Module):
         self._width: int | None = None  # the one width of padded inputs, for a model whose scores depend on it
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_modules" not in state:  # as release 0.1.0 pickled it
-            state = vars(SmoothedClassifier(state["model"], state["sigma"]))
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(migration.classifier_state(SmoothedClassifier, state))  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_certificates(cls, model: nn.Module, certificates: Certificates) -> "SmoothedClassifier":
@@ -97,14 +97,19 @@ class SmoothedClassifier(nn.Module):
         settings, header = getattr(certificates, "settings", None), getattr(certificates, "header", {})
         if settings is None:
             raise SetupError("These are no Certificates that record their noise. Pass one run of certify.")
-        smoothed = cls(model, settings.sigma, noise=settings.deletion, precision=header.get("precision"))
+        smoothed = cls(model, settings.sigma, noise=settings.deletion, precision=migration.deployed_precision(header))
         smoothed._reader.recorded = header.get("outputs")
-        if header.get("format") == "1" and header["precision"] == "32-true":  # which it wrote for weights of any dtype
-            smoothed.precision = None
         if "weights" in header:
             with smoothed._voter(device_of(model) or torch.device("cpu")) as voter, voter.running():
                 if fingerprints.combine([fingerprints.weights_digest(model)]) != header["weights"]:
                     raise SetupError("These certificates speak of other weights. Load those, or certify this model.")
+        if "switches" not in header:
+            warnings.warn(
+                "These certificates do not record torch's precision switches, and this classifier runs with them off. "
+                "Certify again if they were made on a GPU, or after torch.set_float32_matmul_precision.",
+                DFDLWarning,
+                stacklevel=2,
+            )
         return smoothed
 
     def extra_repr(self) -> str:

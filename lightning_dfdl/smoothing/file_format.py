@@ -10,14 +10,13 @@ from urllib.parse import quote, unquote
 
 from lightning_dfdl._files import check_version, read_text
 from lightning_dfdl.errors import DataError
+from lightning_dfdl.migrations.certificates import upgraded_header
 from lightning_dfdl.smoothing.procedure import ABSTAINED, CERTIFIED, STATUSES, Row
-from lightning_dfdl.smoothing.settings import DOUBLING, TOP
 from lightning_dfdl.smoothing.statistics import ABSTAIN
 
-VERSION = 2
+VERSION = 3
 MARK = "# lightning-dfdl certificates"
 _NEEDED = ("idx", "label", "predict", "radius", "correct")
-_BEFORE_FORMAT_2 = {"bound": TOP, "tolerance": "none", "schedule": DOUBLING}
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def _parse_header(line: str, source: str) -> dict[str, str]:
     header = {key: unquote(value) for key, value in re.findall(r'(\w+)=([^\s,;"|]*)', line)}
     version = header.get("format", "")
     check_version(int(version) if version.isdecimal() else version, VERSION, source)
-    return _BEFORE_FORMAT_2 | header if int(version) == 1 else header
+    return upgraded_header(header, int(version))
 
 
 def _parse_rows(

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from lightning_dfdl.smoothing.attributes import packed_state, read_attributes
 from lightning_dfdl.smoothing.examples import Examples
 from lightning_dfdl.smoothing.modules import all_modules
-from lightning_dfdl.smoothing.noise import Copies, Phase
+from lightning_dfdl.smoothing.noise import Copies
 from lightning_dfdl.smoothing.scores import Output, magnitude
 from lightning_dfdl.smoothing.voting import Voter
 
 _BYTES = 12
 PROBE_EXAMPLES, _PROBE_COPIES = 4, 2
 _MOST_CLASSES = 1024  # beyond it, classes share a place in the probe
-_FORMAT_1_CLASSES = 4
 
 
 def digest(values: Iterable[object]) -> int:
@@ -96,20 +95,3 @@ def probe_and_attributes(voter: Voter, examples: Sequence[Copies]) -> tuple[dict
 
     before, scores, after = attributes(), probe(voter, examples), attributes()
     return scores, digest([packed_digest(voter.model), *(one for key, one in after.items() if before.get(key) == one)])
-
-
-def format_1_probe(voter: Voter, copies: Copies) -> dict[Output, list[float]]:
-    """Return the probe of a format 1 file: the first classes of example 0, under the device's own noise."""
-    batches = list(copies.batches(Phase.PROBE, 0, _PROBE_COPIES, voter.batch_size))
-    with voter.running(), voter.randomness.seeded(0):
-        outputs = [voter.logits(batch) for batch in batches]
-    return {
-        name: torch.cat([output[name][:, :_FORMAT_1_CLASSES] for output in outputs]).flatten().tolist()
-        for name in outputs[0]
-    }
-
-
-def same_format_1_probe(stored: Sequence[float], found: Sequence[float], tolerance: float) -> bool:
-    """Compare two probes of format 1."""
-    scale = max((abs(value) for value in stored if abs(value) < 5e3), default=0.0)  # a masked class sets no scale
-    return len(stored) == len(found) and np.allclose(found, stored, tolerance, tolerance * scale, equal_nan=True)

@@ -1,6 +1,5 @@
 """One certification run, as each rank carries it out."""
 
-import dataclasses
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_dfdl.smoothing import advice, agreement, fingerprints, independence, preparing, speed
-from lightning_dfdl.smoothing.certificates import Certificates, LogitsCertificates
+from lightning_dfdl.smoothing.certificates import Certificates
 from lightning_dfdl.smoothing.examples import Examples
 from lightning_dfdl.smoothing.journal import path_for
 from lightning_dfdl.smoothing.ledger import Ledger
@@ -21,7 +20,7 @@ from lightning_dfdl.smoothing.procedure import Count, Row, certify_example
 from lightning_dfdl.smoothing.ranks import Ranks
 from lightning_dfdl.smoothing.resuming import Resumption, probe_tolerance
 from lightning_dfdl.smoothing.scores import LOGITS, PROBABILITIES, Output, ScoreReader, Votes
-from lightning_dfdl.smoothing.settings import DOUBLING, Settings
+from lightning_dfdl.smoothing.settings import Settings
 from lightning_dfdl.smoothing.voting import Voter
 
 _EXAMINED = 3  # examples on which the model's rows must prove independent
@@ -81,7 +80,7 @@ class _Run:
             digests["data"] = fingerprints.combine(parts)
         opened = ranks.together(lambda: self._open(digests) if ranks.rank == 0 else None)[0]
         assert opened is not None
-        self.settings, headers, pending = opened
+        headers, pending = opened
         try:
             ranks.together(lambda: self._work(pending), meanwhile=self._collect_quietly)
         except Exception:
@@ -89,9 +88,8 @@ class _Run:
                 self._collect()
             raise
         ranks.together(self._collect)
-        kind = LogitsCertificates if self.voter.reader.under_logits else Certificates
         rows, symptom = ranks.together(self._conclude)[0]
-        return Results({name: kind(some.values(), headers[name]) for name, some in rows.items()}, symptom)
+        return Results({name: Certificates(some.values(), headers[name]) for name, some in rows.items()}, symptom)
 
     def _conclude(self) -> tuple[advice.Rows, str | None]:
         rows = self.ledger.rows  # which only rank 0 has
@@ -110,6 +108,7 @@ class _Run:
             "block": str(BLOCK),
             "device": self.voter.device.type,
             "precision": self.voter.precision,
+            "switches": "off",
         }
 
     def _view(self) -> dict[str, object]:
@@ -141,22 +140,17 @@ class _Run:
             ):
                 raise agreement.disagreement("model")
 
-    def _open(self, digests: dict[str, str]) -> tuple[Settings, Headers, list[int]]:
-        """On rank 0: take up any files, and return the settings, each output's header, and the examples left."""
+    def _open(self, digests: dict[str, str]) -> tuple[Headers, list[int]]:
+        """On rank 0: take up any files, and return each output's header and the examples left."""
         voter, out = self.voter, self.job.out
         if out is None:
             names = voter.seeded_logits(self._copies(0).sample(min(2, voter.batch_size)))
-            return self.settings, {name: self._header() | self._kind(name) for name in names}, self._start()
+            return {name: self._header() | self._kind(name) for name in names}, self._start()
         with voter.running():
             digests["weights"] = fingerprints.combine([fingerprints.weights_digest(voter.model)])
         probes, attributes = fingerprints.probe_and_attributes(voter, self._probed())
         digests["attributes"] = fingerprints.combine([attributes])
-        paths = {name: path_for(out, name) for name in probes}
-        if voter.reader.under_logits and path_for(out, LOGITS).exists():  # where format 1 put such an output
-            paths = {None: path_for(out, LOGITS)}
-        journals = self.ledger.open(paths)
-        if any(journal.header.get("schedule") == DOUBLING for journal in journals.values()):
-            self.settings = dataclasses.replace(self.settings, schedule=DOUBLING)
+        journals = self.ledger.open({name: path_for(out, name) for name in probes})
         headers = {
             name: self._header() | self._kind(name) | digests | {"probe": "/".join(f"{one:.5g}" for one in values)}
             for name, values in probes.items()
@@ -164,7 +158,7 @@ class _Run:
         Resumption(voter, self.settings, self._copies).check(journals, headers)
         for name, journal in journals.items():  # only now, so that a refusal leaves every file as it was
             journal.begin(headers[name])
-        return self.settings, headers, self._start()
+        return headers, self._start()
 
     def _kind(self, name: Output) -> dict[str, str]:
         return {"outputs": PROBABILITIES if self.voter.reader.gives_probability(name) else LOGITS}

@@ -10,7 +10,7 @@ from lightning_dfdl.errors import DataError, DFDLWarning, SetupError, suggest
 from lightning_dfdl.smoothing import statistics
 from lightning_dfdl.smoothing.noise import BLOCK, Phase
 from lightning_dfdl.smoothing.scores import LOGITS, Output, Votes, describe
-from lightning_dfdl.smoothing.settings import DOUBLING, Settings
+from lightning_dfdl.smoothing.settings import Settings
 
 CERTIFIED, ABSTAINED, SKIPPED = STATUSES = ("certified", "abstained", "skipped")
 UNLABELLED = -1
@@ -71,13 +71,8 @@ class _Counter:
     def look(self) -> bool:
         """Read the count at its next look, and tell whether that was its last."""
         (size, failure_prob), (hits, rival), settings = self.looks.pop(0), self._lead(self.votes), self.settings
-        low = settings.radius(hits, rival, size, failure_prob)
-        if settings.schedule == DOUBLING:
-            self.radius, self._open = low, list(settings.radii or ())
-            high = settings.noise.radius(statistics.upper_bound(hits, size, failure_prob))
-        else:
-            self.radius = max(self.radius, low)  # the bounds of all looks hold together
-            high = hoped_for(hits, rival, size, settings)
+        self.radius = max(self.radius, settings.radius(hits, rival, size, failure_prob))  # all looks hold together
+        high = hoped_for(hits, rival, size, settings)
         self._open = [r for r in self._open if statistics.reaches(high, r) and not statistics.reaches(self.radius, r)]
         return not (self.looks and self._open)
 

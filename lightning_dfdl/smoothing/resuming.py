@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from scipy import special
 
@@ -46,29 +45,18 @@ class Resumption:
     def check(self, journals: Mapping[Output, Journal], headers: Mapping[Output, Mapping[str, str]]) -> None:
         """Refuse, and say why, unless each file that holds rows was made by the same run."""
         for name, journal in journals.items():
-            if journal.rows and (differences := self._differences(name, journal.header, headers[name])):
+            if journal.header and (differences := self._differences(journal, headers[name])):
                 raise SetupError(f"Cannot resume {journal.path}: it was made with {'; '.join(differences)}. {REMEDY}")
             if strays := [row.idx for row in journal.rows if not 0 <= row.idx < int(headers[name]["examples"])]:
                 raise DataError(f"Cannot resume {journal.path}: the data set has no example {strays[0]}. {REMEDY}")
         self._recount(journals)
 
-    @cached_property
-    def _format_1_probes(self) -> dict[Output, list[float]]:
-        return fingerprints.format_1_probe(self.voter, self.copies(0, 0))
-
-    def _differences(self, name: Output, stored: Mapping[str, str], header: Mapping[str, str]) -> list[str]:
-        now, tolerance = dict(header), probe_tolerance(self.voter.precision)
-        probe, found = _floats(stored.get("probe", "")), _floats(now.pop("probe"))
-        if (
-            stored.get("format") == "1"
-        ):  # it has no attributes, and names the Trainer's precision, whatever was in effect
-            del now["attributes"], now["outputs"]
-            if stored.get("precision") == self.voter.asked.name != now["precision"]:
-                now["precision"] = self.voter.asked.name
-                tolerance = probe_tolerance(now["precision"]) if "mixed" in self.voter.precision else tolerance
-            same_scores = fingerprints.same_format_1_probe(probe, self._format_1_probes[name], tolerance)
-        else:
-            same_scores = fingerprints.same_probe(probe, found, tolerance)
+    def _differences(self, journal: Journal, header: Mapping[str, str]) -> list[str]:
+        stored, now = journal.header, dict(header)
+        probes = _floats(stored.get("probe", "")), _floats(now.pop("probe"))
+        if journal.outdated:  # no row of it is kept, so this only spares a file that was named by mistake
+            now = {key: value for key, value in now.items() if key in stored and key != "precision"}
+        same_scores = journal.outdated or fingerprints.same_probe(*probes, probe_tolerance(self.voter.precision))
         return [
             _DIFFERENCES.get(key, f"{key}={stored.get(key, 'none')} (now {value})")
             for key, value in now.items()

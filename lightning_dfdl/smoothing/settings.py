@@ -12,7 +12,6 @@ from lightning_dfdl.smoothing.deletion import Deletion
 from lightning_dfdl.smoothing.noise import Gaussian
 
 TOP, RUNNER_UP = BOUNDS = ("top", "runner-up")
-DOUBLING, GIVING_UP = "doubling", "giving-up"  # how a run with radii stops; files of format 1 doubled
 Noise = Gaussian | Deletion
 
 
@@ -44,7 +43,6 @@ class Settings:
     bound: str = TOP
     tolerance: float | None = None
     deletion: Deletion | None = None
-    schedule: str = GIVING_UP
 
     @classmethod
     def checked(
@@ -93,8 +91,7 @@ class Settings:
 
     def looks(self) -> list[tuple[int, float]]:
         """Return the sizes at which a count is read, each with its share of ``failure_prob``."""
-        growth = 2.0 if self.schedule == DOUBLING else statistics.GROWTH
-        return statistics.looks(self.n, self.failure_prob, early=self.radii is not None, growth=growth)
+        return statistics.looks(self.n, self.failure_prob, early=self.radii is not None)
 
     def radius(self, hits: float, rival: float, size: int, failure_prob: float) -> float:
         """Return a lower bound on the true radius, which fails with at most ``failure_prob``. It may be negative.
@@ -120,7 +117,6 @@ class Settings:
             "seed": repr(self.seed),
             "bound": self.bound,
             "tolerance": "none" if self.tolerance is None else repr(self.tolerance),
-            "schedule": self.schedule,
         }
 
     @classmethod
@@ -131,7 +127,7 @@ class Settings:
         n, n0, seed = (int(header[key]) for key in ("n", "n0", "seed"))
         deletion = Deletion.from_header(header) if "deletion" in header else None
         sigma, failure_prob = None if deletion else float(header["sigma"]), float(header["failure_prob"])
-        return cls(sigma, n, n0, failure_prob, radii, seed, header["bound"], tolerance, deletion, header["schedule"])
+        return cls(sigma, n, n0, failure_prob, radii, seed, header["bound"], tolerance, deletion)
 
     def _check_reach(self) -> None:
         target = max(self.radii or [0.0])

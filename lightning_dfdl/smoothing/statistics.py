@@ -54,7 +54,7 @@ def edit_radius(p: float, deleted: float) -> float:
     return math.log(1.5 - p) / math.log(deleted) * (1 - 1e-9)
 
 
-def looks(n: int, failure_prob: float, *, early: bool, growth: float = GROWTH) -> list[tuple[int, float]]:
+def looks(n: int, failure_prob: float, *, early: bool) -> list[tuple[int, float]]:
     """Return the sample sizes at which the count is read, each with its share of ``failure_prob``.
 
     The shares sum to ``failure_prob``, so by the union bound the bounds of all looks hold together.
@@ -65,7 +65,7 @@ def looks(n: int, failure_prob: float, *, early: bool, growth: float = GROWTH) -
     sizes, size = [], FIRST_LOOK
     while early and size < n:
         sizes.append(size)
-        size = math.ceil(size * growth)
+        size = math.ceil(size * GROWTH)
     if not sizes:
         return [(n, failure_prob)]
     return [*((size, failure_prob / 2 / len(sizes)) for size in sizes), (n, failure_prob / 2)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import precision as precisions
-from lightning_dfdl.smoothing import statistics
+from lightning_dfdl.smoothing import statistics, switches
 from lightning_dfdl.smoothing.modules import Substitutes, first_weight
 from lightning_dfdl.smoothing.noise import Batch, Copies, Phase
 from lightning_dfdl.smoothing.precision import Precision
@@ -47,6 +47,7 @@ class Voter:
         reader: ScoreReader | None = None,
         batch_size: int = BATCH_SIZE,
     ) -> None:
+        switches.check_environment(device)
         self.model, self.device, self.batch_size = model, device, batch_size
         self.reader, self.asked = reader or ScoreReader(), precision or Precision()
         self._converted = None if self.asked.convert is None else Substitutes(model, self.asked.convert)
@@ -76,7 +77,7 @@ class Voter:
         with ExitStack() as stack:
             if self._converted is not None:
                 stack.enter_context(self._converted.in_place())
-            for context in (torch.no_grad, self.asked.context, self.layout):
+            for context in (torch.no_grad, switches.switches_off, self.asked.context, self.layout):
                 stack.enter_context(context())
             yield
 

@@ -1,7 +1,6 @@
 """Models and data sets as people have them."""
 
 from collections import namedtuple
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -116,12 +115,9 @@ def test_a_hugging_face_model_is_one_output():
     model, data = transformers.ViTForImageClassification(config).eval(), [(3 * torch.ones(3, 4, 4), 0)]
     found = run(model, data, out="run.tsv")
     assert rows(found) == rows(run(Function(lambda x: model(x).logits), data)) == rows(run(model, data, out="run.tsv"))
-    assert found.acr == found["logits"].acr == Certificates.read("run.tsv").acr
+    assert found.acr == Certificates.read("run.tsv").acr
     assert SmoothedClassifier(model, 0.5).predict(data[0][0], n=100) == {"logits": rows(found)[0]["predict"]}
     assert SmoothedClassifier(model, 0.5)(data[0][0][None], n=100).item() == rows(found)[0]["predict"] >= 0
-    Path("run.tsv").rename("run.logits.tsv")  # its name under format 1
-    assert rows(run(model, data, out="run.tsv")) == rows(found)
-    assert not Path("run.tsv").exists()
 
 
 def test_many_abstentions_are_explained():

@@ -101,9 +101,9 @@ def test_someone_elses_file_is_left_alone(text):
 
 def test_a_newer_format_is_refused_by_name():
     run()
-    OUT.write_text(OUT.read_text().replace("format=2", "format=3"))
+    OUT.write_text(OUT.read_text().replace("format=3", "format=4"))
     for use in (run, lambda: Certificates.read(OUT)):
-        with pytest.raises(DataError, match=r"format version 3.*Upgrade"):
+        with pytest.raises(DataError, match=r"format version 4.*Upgrade"):
             use()
 
 

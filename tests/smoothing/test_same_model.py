@@ -11,12 +11,11 @@ import torch
 from torch import nn
 
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.smoothing import Certificates, certify
-from tests.smoothing.models import Function, rows, seven_examples, small_mlp
+from lightning_dfdl.smoothing import certify
+from tests.smoothing.models import Function, rows
 from tests.test_launching import enter_slurm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
-STORED = Path(__file__).parents[1] / "api" / "stored"
 DATA = [(torch.tensor([float(idx), 1.0]), 7) for idx in range(12)]
 
 
@@ -131,38 +130,3 @@ def test_sbatch_without_srun_is_one_process(monkeypatch):
     assert len(run(ten_classes())) == 12
     with pytest.raises(SetupError, match="Start the script with srun"):
         run(ten_classes(), trainer=L.Trainer(accelerator="cpu", devices=4, logger=False))
-
-
-def resume_released(name, keep, model=None, **options):
-    lines = (STORED / name).read_text().splitlines(keepends=True)
-    Path("old.tsv").write_text("".join(lines[: 2 + keep]))
-    return certify(model or small_mlp(), seven_examples(), 0.5, n=4000, out="old.tsv", **options)
-
-
-def test_a_format_1_file_goes_on_under_the_schedule_that_wrote_it():
-    released = rows(Certificates.read(STORED / "certificates-1-radii.tsv"))
-    assert rows(resume_released("certificates-1-radii.tsv", 1, radii=[0.25, 0.75])) == released
-    assert rows(Certificates.read("old.tsv")) == released
-    assert rows(certify(small_mlp(), seven_examples(), 0.5, n=4000, radii=[0.25, 0.75])) != released
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"bound": "runner-up"}, r"bound=top \(now runner-up\)"),
-        ({"model": small_mlp(nn.ReLU)}, "its logits differ"),
-        (
-            {"model": nn.Sequential(Function(lambda x: x.where(x.abs().max(1, True)[0] < 4.5, -x)), small_mlp())},
-            "another model",
-        ),
-    ],
-)
-def test_a_format_1_file_does_not_resume_another_run(change, message):
-    with pytest.raises(SetupError, match=message):
-        resume_released("certificates-1-radii.tsv", 7, radii=[0.25, 0.75], **change)
-
-
-def test_a_format_2_file_opens_and_resumes():
-    stored = Certificates.read(STORED / "certificates-2.tsv")
-    assert (stored.settings.bound, stored.settings.tolerance, stored.precision) == ("runner-up", 0.05, "64-true")
-    assert rows(resume_released("certificates-2.tsv", 3, bound="runner-up", tolerance=0.05)) == rows(stored)
