@@ -10,7 +10,8 @@ from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import SLACK, Range, Term
 from lightning_dfdl.serving.arrays import NUMPY, Array, Form, Ops
-from lightning_dfdl.serving.clauses import Clause, Listed, clauses_of, groups_of, in_layers, list_answers
+from lightning_dfdl.serving.clauses import Clause, clauses_of, groups_of, in_layers
+from lightning_dfdl.serving.diagram import Diagram, diagram_of
 from lightning_dfdl.serving.enforcer import Enforcer
 from lightning_dfdl.serving.programme import Programme
 
@@ -29,7 +30,7 @@ class MultiLabel(Enforcer):
     """Each group of labels that the musts tie together is mended on its own.
 
     In a hierarchy, a label that has to be on gets the largest score among those that imply it. Any other group gets
-    the consistent set of labels that costs the least change in logits: from a list of all answers if that is short,
+    the consistent set of labels that costs the least change in logits: from a diagram of all answers if that is small,
     and else from an integer programme. Without ``lift`` a hierarchy is such a group too.
     """
 
@@ -62,15 +63,15 @@ class MultiLabel(Enforcer):
         by_group, hard = defaultdict(list), {int(self._group[term.atoms[0]]) for _, term in self._sums}
         for clause, group in zip(clauses, self._clause_groups.tolist(), strict=True):
             by_group[group].append(clause)
-        self._listed: dict[int, Listed] = {}
+        self._diagrams: dict[int, Diagram] = {}
         simple: list[Clause] = []
         for group, own in by_group.items():
             if group in hard:
                 continue
             if all(clause.simple and (lift or len(clause.labels) == 1) for clause in own):
                 simple += own
-            elif listed := list_answers(own, self.always):
-                self._listed[group] = listed
+            elif diagram := diagram_of(own, self.always):
+                self._diagrams[group] = diagram
             else:
                 hard.add(group)
         self._layers = in_layers([clause for clause in simple if len(clause.labels) == 2])
@@ -185,23 +186,20 @@ class MultiLabel(Enforcer):
         return xp.where(self.decisions(ops, scores, form), -cost, cost)
 
     def _flips(self, ops: Ops, scores: Array, matches: Array, form: Form) -> Array:
-        """Return which labels of the listed groups change."""
-        xp, flips = ops.xp, ops.xp.zeros_like(scores)
+        """Return which labels change in the groups that have a diagram."""
+        flips = ops.xp.zeros_like(scores)
         broken = ops.possible(self.broken(ops, scores, matches, form))[: len(self._clause_groups)]
-        for group in sorted(self._listed.keys() & set(self._clause_groups[broken].tolist())):
-            labels, answers, musts, breaks = self._listed[group]
-            own, table = ops.take(scores, labels), ops.constant(answers)
-            totals = self._costs(ops, own, form) @ table.T
-            if len(musts):
-                totals = xp.where(ops.floats(ops.take(matches, musts)) @ ops.constant(breaks) > 0, np.inf, totals)
-            chosen = table[totals.argmin(axis=1)] > 0
+        for group in sorted(self._diagrams.keys() & set(self._clause_groups[broken].tolist())):
+            labels = self._diagrams[group].labels
+            own = ops.take(scores, labels)
+            chosen = self._diagrams[group].cheapest(ops, self._costs(ops, own, form), matches)
             flips = ops.lift(flips, labels, ops.floats(chosen ^ self.decisions(ops, own, form)))
         return flips > 0
 
     def _choose(self, ops: Ops, scores: Array, matches: Array, form: Form) -> tuple[Array, Array]:
         scores = self._lifted(ops, self._in_boxes(ops, scores, matches, form), matches, form)
         on = self.decisions(ops, scores, form)
-        return scores, on ^ self._flips(ops, scores, matches, form) if self._listed else on
+        return scores, on ^ self._flips(ops, scores, matches, form) if self._diagrams else on
 
     def _settled(self, ops: Ops, scores: Array, on: Array, matches: Array, form: Form) -> Array:
         """Move each tied label clear of the threshold, to its chosen side."""

@@ -9,7 +9,7 @@ from scipy import optimize, special
 
 from lightning_dfdl import Guard
 from lightning_dfdl.rules.terms import Range, obeyed
-from lightning_dfdl.serving import clauses, flips
+from lightning_dfdl.serving import diagram, flips
 from tests.serving import worlds
 from tests.serving.worlds import batch, obeys, predicted, terms_on
 
@@ -106,9 +106,9 @@ def test_floors_and_ceilings_move_the_least_probability(world):
     assert checked > 10
 
 
-@pytest.mark.parametrize(("answers", "steps"), [(64, 0), (0, 200), (0, 0)], ids=["listed", "searched", "solved"])
-def test_several_labels_go_to_the_cheapest_consistent_set(answers, steps, monkeypatch):
-    monkeypatch.setattr(clauses, "MAX_ANSWERS", answers)
+@pytest.mark.parametrize(("edges", "steps"), [(999, 0), (0, 200), (0, 0)], ids=["diagram", "searched", "solved"])
+def test_several_labels_go_to_the_cheapest_consistent_set(edges, steps, monkeypatch):
+    monkeypatch.setattr(diagram, "MAX_EDGES", edges)
     monkeypatch.setattr(flips, "MAX_STEPS", steps)
     every = np.array(list(product([False, True], repeat=6)))
     for seed in SEEDS:
