@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -137,6 +138,16 @@ def plain_trainer(**options: Any) -> L.Trainer:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+def fit_alike(model: L.LightningModule, data: Any, **options: Any) -> Any:
+    """Fit with no validation, and return the Trainer. All ranks end with rank 0's state, BatchNorm's statistics too."""
+    trainer = cluster_trainer(**{"limit_val_batches": 0} | options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*but have no `val_dataloader`")
+        trainer.fit(model, data)
+    model.load_state_dict(trainer.strategy.broadcast(model.state_dict()))
+    return trainer
 
 
 @contextmanager

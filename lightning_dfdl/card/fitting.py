@@ -5,18 +5,20 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_dfdl._launching import cluster_trainer
+from lightning_dfdl._launching import fit_alike
 from lightning_dfdl.card.attributes import AttributeTable
 from lightning_dfdl.card.builders import attribute_clauses, main_clauses
 from lightning_dfdl.card.clause_set import ClauseSet
 from lightning_dfdl.card.diagnosis import diagnose
 from lightning_dfdl.card.knowledge import AttributeLearner, check_classes, with_new_last_layer
+from lightning_dfdl.card.parts import PartsNetwork, find_parts
 from lightning_dfdl.card.pipeline import CARDPipeline, Predictor, logits_in
 from lightning_dfdl.card.reasoner import CARDReasoner
 from lightning_dfdl.card.statement import Direction, Literal, Statement
@@ -61,8 +63,9 @@ def fit_pipeline(
         train: A DataLoader of batches ``(x, y)``, or a data set of such pairs. ``y`` is the class's row number.
         val: The same, of examples that ``main`` was not trained on and that you will not certify.
         sigma: The standard deviation of the noise, in the units of ``x``.
-        network: From a number of outputs to a new network with that many logits. By default, a copy of ``main`` with
-            a new last layer.
+        network: From a number of outputs to a new network with that many logits. By default two are trained, and
+            the one with the lower loss on ``val`` is kept: a copy of ``main`` with a new last layer, and a small
+            network that reads each part of the input by itself.
         separate: Train a network for each attribute, as the paper does, and not one for all.
         epochs: Passes over ``train`` for each network.
         lr: Adam's learning rate for them.
@@ -82,44 +85,55 @@ def fit_pipeline(
     """
     table, sigma = AttributeTable.of(attributes), checked_sigma(sigma)
     epochs, copies = whole_number("epochs", epochs), whole_number("copies", copies)
-    own, clauses = main_clauses(table.classes), _clauses(table, cost)
+    own = main_clauses(table.classes)
+    clauses = (own + attribute_clauses(table.classes, table.attributes, table.values, negative=True)).replace(cost=cost)
     main_predictor, val = Predictor(main, own.predicates, "softmax"), _batches(val, shuffle=False)
     _check_before_training(main, table, train, val, sigma)
 
     options = {"devices": 1, "logger": False, "enable_checkpointing": False, "enable_model_summary": False}
-    options |= {"max_epochs": epochs, "limit_val_batches": 0, **(trainer_kwargs or {})}
-    predictors, weight = [main_predictor], first_weight(main)
+    options |= {"max_epochs": epochs, **(trainer_kwargs or {})}
+    weight, everything = first_weight(main), list(range(len(table.attributes)))
     home = torch.device("cpu") if weight is None else weight.device
-    everything = list(range(len(table.attributes)))
-    for columns in [[one] for one in everything] if separate else [everything]:
-        new = network(len(columns)) if network else with_new_last_layer(main, len(table.classes), len(columns))
-        predictors.append(Predictor(new, [table.attributes[column] for column in columns], "sigmoid"))
-        learner = AttributeLearner(new, table.values[:, columns], lr)
-        strategy = _train(learner, _batches(train, shuffle=True), sigma, options)
-        predictors[-1].eval().to(home)
 
-    pipeline = CARDPipeline(predictors, CARDReasoner(clauses).to(home))
-    device = strategy.root_device
-    there = pipeline if home == device else copy.deepcopy(pipeline).to(device)  # main stays where it is
-    found = there.noisy_confidences(_numbered(val), sigma, clauses.predicates, copies=copies, seed=seed)
-    s, marks = strategy.broadcast(found.tensors)  # every rank must end with the same pipeline
-    labels, example = marks.T
-    generator = torch.Generator().manual_seed(seed)
-    held_out = _a_third_of_each_class(labels, example, generator)
-    reasoner = CARDReasoner(_with_guesses(clauses, table, s[~held_out], labels[~held_out])).to(home)
-    pipeline = CARDPipeline(predictors, reasoner)
-    _fit_weights(reasoner, s[~held_out], labels[~held_out], len(example[~held_out].unique()), generator)
-    reasoner.load_state_dict(strategy.broadcast({name: value.cpu() for name, value in reasoner.state_dict().items()}))
-    truth = torch.cat([torch.eye(len(table.classes)), table.values], dim=1)[labels[held_out]]
-    pipeline.diagnosis = diagnose(reasoner, s[held_out], labels[held_out], truth)
+    def candidate(make: Callable[[int], nn.Module]) -> _Candidate:
+        predictors = [main_predictor]
+        for columns in [[one] for one in everything] if separate else [everything]:
+            predictors.append(Predictor(new := make(len(columns)), [table.attributes[n] for n in columns], "sigmoid"))
+            learner = AttributeLearner(new, table.values[:, columns], lr)
+            strategy = fit_alike(learner, _batches(train, shuffle=True), **_under_noise(options, sigma)).strategy
+            predictors[-1].eval().to(home)
+        pipeline, device = CARDPipeline(predictors, CARDReasoner(clauses).to(home)), strategy.root_device
+        there = pipeline if home == device else copy.deepcopy(pipeline).to(device)  # main stays where it is
+        found = there.noisy_confidences(_numbered(val), sigma, clauses.predicates, copies=copies, seed=seed)
+        s, marks = strategy.broadcast(found.tensors)  # every rank must end with the same pipeline
+        (labels, example), generator = marks.T, torch.Generator().manual_seed(seed)
+        held_out = _a_third_of_each_class(labels, example, generator)
+        reasoner = CARDReasoner(_with_guesses(clauses, table, s[~held_out], labels[~held_out])).to(home)
+        loss = _fit_weights(reasoner, s[~held_out], labels[~held_out], len(example[~held_out].unique()), generator)
+        loss, weights = strategy.broadcast((loss, {name: one.cpu() for name, one in reasoner.state_dict().items()}))
+        reasoner.load_state_dict(weights)
+        return _Candidate(loss, CARDPipeline(predictors, reasoner), s[held_out], labels[held_out], strategy)
+
+    best = candidate(network or partial(with_new_last_layer, main, len(table.classes)))
+    if network is None and (parts := best.strategy.broadcast(find_parts(_batches(train, shuffle=True), sigma))):
+        dtype = next(best.pipeline.predictors[-1].parameters()).dtype
+        best = min(best, candidate(lambda outputs: PartsNetwork(parts, outputs).to(dtype)), key=lambda one: one.loss)
+    _, pipeline, s, labels, _ = best
+    truth = torch.cat([torch.eye(len(table.classes)), table.values], dim=1)[labels]
+    pipeline.diagnosis = diagnose(pipeline.reasoner, s, labels, truth)
     if not pipeline.diagnosis.helped:
         warnings.warn(f"CARD gains little here. {pipeline.diagnosis.verdict}", DFDLWarning, stacklevel=2)
     return pipeline
 
 
-def _clauses(table: AttributeTable, cost: str) -> ClauseSet:
-    knowledge = attribute_clauses(table.classes, table.attributes, table.values, negative=True)
-    return (main_clauses(table.classes) + knowledge).replace(cost=cost)
+class _Candidate(NamedTuple):
+    """A fitted pipeline, its loss on the rows that fitted its reasoner, and the confidences on the other rows."""
+
+    loss: float
+    pipeline: CARDPipeline
+    held_out: Tensor
+    held_out_labels: Tensor
+    strategy: Any
 
 
 def _with_guesses(clauses: ClauseSet, table: AttributeTable, s: Tensor, labels: Tensor) -> ClauseSet:
@@ -187,24 +201,18 @@ def _check_logits(main: nn.Module, x: Tensor, classes: int) -> None:
         raise SetupError("main returns probabilities. Pass it without its last softmax.")
 
 
-def _train(learner: AttributeLearner, batches: Any, sigma: float, options: dict[str, Any]) -> Any:
-    """Train under noise, and return the strategy that did it."""
+def _under_noise(options: dict[str, Any], sigma: float) -> dict[str, Any]:
     theirs = copy.deepcopy(options.get("callbacks") or [])
     theirs = theirs if isinstance(theirs, list | tuple) else [theirs]
     noise = [] if any(isinstance(one, GaussianNoiseCallback) for one in theirs) else [GaussianNoiseCallback(sigma)]
-    trainer = cluster_trainer(**options | {"callbacks": [*theirs, *noise]})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*but have no `val_dataloader`")
-        trainer.fit(learner, batches)
-    learner.load_state_dict(trainer.strategy.broadcast(learner.state_dict()))  # BatchNorm's statistics differ by rank
-    return trainer.strategy
+    return options | {"callbacks": [*theirs, *noise]}
 
 
 @torch.enable_grad()
-def _fit_weights(reasoner: CARDReasoner, s: Tensor, labels: Tensor, examples: int, generator: torch.Generator) -> None:
+def _fit_weights(reasoner: CARDReasoner, s: Tensor, labels: Tensor, examples: int, generator: torch.Generator) -> float:
     """Fit one weight for the main predictor and one for the knowledge, and each clause's deviation under a prior.
 
-    Free weights, one for each class and attribute, would learn a small validation set by heart.
+    Free weights, one for each class and attribute, would learn a small validation set by heart. Returns the loss.
     """
     device = reasoner.start.device
     is_knowledge = (torch.arange(len(reasoner.start), device=device) >= len(reasoner.clauses.classes)).long()
@@ -220,3 +228,6 @@ def _fit_weights(reasoner: CARDReasoner, s: Tensor, labels: Tensor, examples: in
         optimizer.step()
         schedule.step()
     reasoner.log_gain.data.copy_((shared[is_knowledge] + own).detach())
+    with torch.no_grad():
+        logits = torch.cat([reasoner(rows.to(device)).cpu() for rows in s.split(_ROWS_A_STEP)])
+    return float(nn.functional.cross_entropy(logits, labels))
