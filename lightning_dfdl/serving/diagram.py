@@ -19,7 +19,6 @@ from lightning_dfdl.serving.clauses import Clause
 
 MAX_EDGES = 2**14  # each takes a number for every row of a batch
 _MAX_WIDTH, _MAX_NODES = 2**12, 2**16  # while it is built, before equal nodes are joined
-_SMALL = 256  # edges, below which no other order of the labels is tried
 _STAGE_COST = 16  # one more stage takes about as long as this many edges
 
 
@@ -82,23 +81,18 @@ class Diagram:
 
 
 def diagram_of(clauses: Sequence[Clause], always: Bools) -> Diagram | None:
-    """Return the smallest diagram of a few orders of the labels. ``None`` if no answer obeys, or all are too large."""
-    best, least = None, MAX_EDGES + 1
+    """Return the diagram of one group's clauses. ``None`` if no answer obeys them, or if it would be too large."""
     for order in _orders(clauses):
         levels = _levels(clauses, always, order)
         stages = [] if levels is None else list(_joined(_reduced(levels)))
-        if stages and (size := sum(map(_size, stages))) < least:
-            best, least = (order, stages), size
-        if least <= _SMALL:
-            break
-    if best is None:
-        return None
-    labels = iter(best[0])
-    return Diagram([_as_arrays(nodes, labels, clauses) for nodes in best[1]])
+        if 0 < sum(map(_size, stages)) <= MAX_EDGES:
+            labels = iter(order)
+            return Diagram([_as_arrays(nodes, labels, clauses) for nodes in stages])
+    return None
 
 
 def _orders(clauses: Sequence[Clause]) -> Iterator[list[int]]:
-    """Yield the labels from last to first, as they are listed, and with each next the one most tied to those before."""
+    """Yield the labels with each next the one most tied to those before, and then as they are listed."""
     named = defaultdict[int, list[Clause]](list)
     for clause in clauses:
         for label in clause.labels:
@@ -106,16 +100,15 @@ def _orders(clauses: Sequence[Clause]) -> Iterator[list[int]]:
     labels = sorted(named)
     if len(labels) > MAX_EDGES // 2:
         return
-    yield labels[::-1]
-    yield labels
-    ties, order = np.full(labels[-1] + 1, -np.inf), []
-    ties[labels] = [len(named[label]) / len(clauses) for label in labels]
-    for _ in labels:
-        order.append(label := int(ties.argmax()))
+    ties, order = np.full(labels[-1] + 1, -np.inf), list[int]()
+    ties[labels] = [1e-9 * len(named[label]) for label in labels]
+    for step in range(len(labels)):
+        order.append(label := len(ties) - 1 - int(ties[::-1].argmax()))
         ties[label] = -np.inf
-        for clause in named[label]:
-            ties[list(clause.labels)] += 2 / len(clause.labels)
+        for clause in named[label]:  # a later tie counts for more, so that a tree is taken branch by branch
+            ties[list(clause.labels)] += (1 + step / len(labels)) / len(clause.labels)
     yield order
+    yield labels
 
 
 def _levels(clauses: Sequence[Clause], always: Bools, order: list[int]) -> list[_Nodes] | None:
