@@ -19,8 +19,8 @@ from lightning_dfdl._files import replacing, write_text
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.smoothing.settings import Settings
 from lightning_dfdl.tasks import recipe
+from lightning_dfdl.tasks.words.contest import MAIN
 from lightning_dfdl.tasks.words.data import Sizes, load
-from lightning_dfdl.tasks.words.methods import MAIN
 
 SIGMA, N0, FAILURE_PROB, BATCH = 1.0, 100, 0.001, 1000
 METHODS = {

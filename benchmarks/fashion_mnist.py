@@ -50,7 +50,7 @@ def trained(method: str, data: TensorDataset, seed: int, out: Path) -> L.Lightni
     L.seed_everything(seed + (start == "gaussian"), verbose=False)  # going on, it needs other noise
     model = earlier or LeNet()
     model = DenoisedClassifier(model, SIGMA, denoiser=(1, 28, 28)) if method == "denoiser" else model
-    options = recipe.trainer_options("cpu", 1) | {"enable_progress_bar": False, "max_epochs": epochs}
+    options: dict[str, Any] = recipe.trainer_options("cpu", 1) | {"enable_progress_bar": False, "max_epochs": epochs}
     fit(model, batches(*data[:-HELD_OUT], BATCH), out / f"{method}.pt", callbacks=callbacks(), **options)  # type: ignore[call-arg]
     return model
 

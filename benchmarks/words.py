@@ -18,9 +18,8 @@ from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.smoothing import Certificates, certify, summarize
 from lightning_dfdl.smoothing.journal import path_for
 from lightning_dfdl.tasks import recipe
-from lightning_dfdl.tasks.words.contest import by_level
+from lightning_dfdl.tasks.words.contest import MAIN, by_level
 from lightning_dfdl.tasks.words.data import Sizes, WordData, load
-from lightning_dfdl.tasks.words.methods import MAIN
 
 HEADLINE = ("all weights 1", "pseudo-trained", "log costs pseudo-trained", "log costs fitted on noisy outputs")
 RESAMPLES = 2000

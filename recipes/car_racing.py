@@ -26,7 +26,6 @@ from lightning_dfdl import (
 )
 from lightning_dfdl.reporting import plots
 from lightning_dfdl.rules import AnyOf, Between, Matcher, Never, SetField
-from lightning_dfdl.rules.columns import Columns
 from lightning_dfdl.tasks import recipe
 from lightning_dfdl.tasks.racing.controller import disturbed_runs
 from lightning_dfdl.tasks.racing.dqn import DQN, Replay
@@ -72,7 +71,7 @@ class Sees(Matcher):
     def __call__(self, state: Any) -> bool:
         return bool(np.asarray(state)[: len(self.weights)] @ self.weights > self.above)
 
-    def of_batch(self, columns: Columns) -> Any:
+    def of_batch(self, columns: Any) -> Any:
         table = columns.table
         return table[:, : len(self.weights)] @ self.weights > self.above if isinstance(table, np.ndarray) else None
 

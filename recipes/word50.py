@@ -35,7 +35,7 @@ def main(
     from lightning_dfdl.tasks import certified_runs as runs
     from lightning_dfdl.tasks.words import contest, stand_in, training
     from lightning_dfdl.tasks.words import data as sources
-    from lightning_dfdl.tasks.words.methods import MAIN
+    from lightning_dfdl.tasks.words.contest import MAIN
 
     options = recipe.trainer_options(accelerator, devices)
 

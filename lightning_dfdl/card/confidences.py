@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_dfdl.card.clause_set import checked_names
 from lightning_dfdl.errors import SetupError, suggest
+from lightning_dfdl.migrations.confidences import confidence_model_state
 from lightning_dfdl.smoothing.arguments import as_number
 
 Floats = NDArray[np.float64]
@@ -62,7 +63,7 @@ class ConfidenceModel:
     real_rows: Mapping[bytes, Tensor] = field(default_factory=dict, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"real_rows": {}} | state)  # a pickle of release 0.1.0 has none
+        vars(self).update(confidence_model_state(state))
 
     @classmethod
     def from_accuracy(

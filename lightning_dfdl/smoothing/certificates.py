@@ -3,13 +3,12 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_dfdl._files import StrPath
+from lightning_dfdl._files import StrPath, read_text
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.migrations import certificates as migration
 from lightning_dfdl.reporting.tables import notebook_html
@@ -50,7 +49,7 @@ class Certificates:
     @classmethod
     def read(cls, path: StrPath) -> "Certificates":
         """Read a file that ``certify`` wrote, or a log in Cohen's columns, whose ``samples`` read as -1."""
-        contents = file_format.read_file(Path(path))
+        contents = file_format.parse(read_text(path), str(path))
         if not contents.rows:
             raise DataError(f"{path} holds no finished row. Run the certification first.")
         try:

@@ -5,10 +5,9 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import quote, unquote
 
-from lightning_dfdl._files import check_version, read_text
+from lightning_dfdl._files import check_version
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.migrations.certificates import upgraded_header
 from lightning_dfdl.smoothing.procedure import ABSTAINED, CERTIFIED, STATUSES, Row
@@ -39,13 +38,8 @@ def format_row(row: Row) -> str:
     return "\t".join(map(str, row)) + "\n"
 
 
-def read_file(path: Path) -> Contents:
-    """Read one of our files or a log in Cohen's columns, also after a spreadsheet has saved it."""
-    return parse(read_text(path), str(path))
-
-
 def parse(text: str, source: str) -> Contents:
-    """Read a file's text."""
+    """Read one of our files or a log in Cohen's columns, also after a spreadsheet has saved it."""
     lines = re.split(r"\r\n|\r|\n", text)
     header: dict[str, str] = {}
     for start, line in enumerate(lines, 1):

@@ -47,11 +47,6 @@ def weights_digest(model: nn.Module) -> int:
     )
 
 
-def packed_digest(model: nn.Module) -> int:
-    """Digest quantised weights, and any other state that a checkpoint holds."""
-    return digest(packed_state(model))
-
-
 def examples_digest(examples: Examples, indices: Iterable[int]) -> int:
     """Digest some examples, each with its index."""
     total = 0
@@ -94,4 +89,6 @@ def probe_and_attributes(voter: Voter, examples: Sequence[Copies]) -> tuple[dict
         return {key: digest([key[1], *values]) for key, values in read_attributes(voter.model).items()}
 
     before, scores, after = attributes(), probe(voter, examples), attributes()
-    return scores, digest([packed_digest(voter.model), *(one for key, one in after.items() if before.get(key) == one)])
+    return scores, digest(
+        [digest(packed_state(voter.model)), *(one for key, one in after.items() if before.get(key) == one)]
+    )

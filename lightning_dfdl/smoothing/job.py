@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,17 +10,18 @@ import torch
 from torch import nn
 
 from lightning_dfdl.smoothing import advice, agreement, fingerprints, independence, preparing, speed
+from lightning_dfdl.smoothing.attributes import packed_state
 from lightning_dfdl.smoothing.certificates import Certificates
 from lightning_dfdl.smoothing.examples import Examples
 from lightning_dfdl.smoothing.journal import path_for
 from lightning_dfdl.smoothing.ledger import Ledger
 from lightning_dfdl.smoothing.modules import evaluating, placed
-from lightning_dfdl.smoothing.noise import BLOCK, Copies, Phase
+from lightning_dfdl.smoothing.noise import BLOCK, Copies
 from lightning_dfdl.smoothing.precision import Precision
-from lightning_dfdl.smoothing.procedure import Count, Row, certify_example
+from lightning_dfdl.smoothing.procedure import Row, certify_example
 from lightning_dfdl.smoothing.ranks import Ranks
 from lightning_dfdl.smoothing.resuming import Resumption, probe_tolerance
-from lightning_dfdl.smoothing.scores import LOGITS, PROBABILITIES, Output, ScoreReader, Votes
+from lightning_dfdl.smoothing.scores import LOGITS, PROBABILITIES, Output, ScoreReader
 from lightning_dfdl.smoothing.settings import Settings
 from lightning_dfdl.smoothing.voting import Voter
 
@@ -115,7 +117,7 @@ class _Run:
         return {
             "settings": (self._header(), self.job.outputs, self.job.out is None),
             "data set": fingerprints.examples_digest(self.examples, self.examples.spread(16)),
-            "model": fingerprints.packed_digest(self.voter.model),
+            "model": fingerprints.digest(packed_state(self.voter.model)),
         }
 
     def _examine(self) -> None:
@@ -145,7 +147,9 @@ class _Run:
         voter, out = self.voter, self.job.out
         if out is None:
             names = voter.seeded_logits(self._copies(0).sample(min(2, voter.batch_size)))
-            return {name: self._header() | self._kind(name) for name in names}, self._start()
+            return {name: self._header() | self._kind(name) for name in names}, self.ledger.start(
+                progress=self.job.progress
+            )
         with voter.running():
             digests["weights"] = fingerprints.combine([fingerprints.weights_digest(voter.model)])
         probes, attributes = fingerprints.probe_and_attributes(voter, self._probed())
@@ -158,13 +162,10 @@ class _Run:
         Resumption(voter, self.settings, self._copies).check(journals, headers)
         for name, journal in journals.items():  # only now, so that a refusal leaves every file as it was
             journal.begin(headers[name])
-        return headers, self._start()
+        return headers, self.ledger.start(progress=self.job.progress)
 
     def _kind(self, name: Output) -> dict[str, str]:
         return {"outputs": PROBABILITIES if self.voter.reader.gives_probability(name) else LOGITS}
-
-    def _start(self) -> list[int]:
-        return self.ledger.start(progress=self.job.progress)
 
     def _work(self, pending: list[int]) -> None:
         if pending:
@@ -177,15 +178,9 @@ class _Run:
     def _certify(self, idx: int) -> dict[Output, Row]:
         x, label = self.examples[idx]
         copies = self.settings.noise.copies(self.voter.place(x), self.settings.seed, idx)
-
-        def counting(voter: Voter) -> Count:
-            def count(phase: Phase, start: int, stop: int) -> Votes:
-                return voter.votes(copies, phase, start, stop, f"example {idx}")
-
-            return count
-
-        own = None if self.own_precision is None else counting(self.own_precision)
-        return certify_example(idx, label, counting(self.voter), self.settings, own)
+        what = f"example {idx}"
+        own = None if self.own_precision is None else partial(self.own_precision.votes, copies, what=what)
+        return certify_example(idx, label, partial(self.voter.votes, copies, what=what), self.settings, own)
 
     def _collect(self) -> None:
         if self._failure is not None:

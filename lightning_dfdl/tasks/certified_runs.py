@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from lightning_dfdl._files import replacing
-from lightning_dfdl._launching import cluster_trainer, requeuing
+from lightning_dfdl._launching import fit_alike, requeuing
 from lightning_dfdl.card import CARDReasoner
 from lightning_dfdl.errors import DataError
 from lightning_dfdl.smoothing import Certificates, plot_certificates
@@ -29,26 +28,26 @@ def checked_radii(radii: str, sigma: float, n: int) -> tuple[float, ...] | None:
     return Settings.checked(sigma, n, Settings.n0, Settings.failure_prob, parse_radii(radii), Settings.seed).radii
 
 
-def fit(model: L.LightningModule, data: Any, kept: Path | None = None, **options: Any) -> None:
+def fit(
+    model: L.LightningModule, data: Any, kept: Path | None = None, part: nn.Module | None = None, **options: Any
+) -> None:
     """Train for a fixed number of epochs, with no validation loop, unless the file ``kept`` has the weights already.
 
-    A GPU does not repeat a fit to the bit, so only kept weights let a certification resume.
+    The file holds the weights of ``part``, if that is given. A GPU does not repeat a fit to the bit, so only kept
+    weights let a certification resume.
     """
+    part = model if part is None else part
     if kept is not None and kept.exists():
         try:
-            model.load_state_dict(torch.load(kept, map_location="cpu", weights_only=True))
+            part.load_state_dict(torch.load(kept, map_location="cpu", weights_only=True))
         except Exception as error:  # a damaged file raises many kinds
             raise DataError(f"Cannot load the weights in {kept}. Delete it, and they are trained again.") from error
         return
-    trainer = cluster_trainer(limit_val_batches=0, **options)
-    with warnings.catch_warnings(), nullcontext() if kept is None else requeuing():
-        warnings.filterwarnings("ignore", message=".*but have no `val_dataloader`")
-        trainer.fit(model, data)
-    # BatchNorm's statistics differ between ranks. All take rank 0's, which are the ones that are kept.
-    model.load_state_dict(trainer.strategy.broadcast(model.state_dict()))
+    with nullcontext() if kept is None else requeuing():
+        trainer = fit_alike(model, data, **options)
     if kept is not None and trainer.is_global_zero:
         with replacing(kept) as scratch:
-            torch.save(model.state_dict(), scratch)
+            torch.save(part.state_dict(), scratch)
 
 
 def run_name(settings: Mapping[str, Any]) -> str:

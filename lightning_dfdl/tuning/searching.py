@@ -76,23 +76,28 @@ def search(
         trainer_kwargs: Arguments of each trial's Trainer. Its callbacks are copied for each, and its ``logger``
             gets a run for each. That may also be a function from a run's name to a logger.
         callback_kwargs: Arguments of ``DomainFaithfulCallback``. An alpha or beta among them is the guess.
-        storage: An SQLite file, or any Optuna storage. With one, a search resumes, and several workers can share it.
+
+    Args: What is tried
         params: The user's own parameters. Each is an Optuna distribution, a ``(low, high)`` range or a list of choices.
         guess: The expert's values of ``alpha``, ``beta`` and any of ``params``. The baseline uses the last too.
         max_alpha: The upper end of alpha's range.
         schedule: A function from ``trainer.global_step`` to a factor on the searched alpha.
+        drop_rules: Whether trials may leave out rules that the validation labels refute, unless they have a target.
+        sampler: Any Optuna sampler. Defaults to ``TPESampler``. One that runs out ends the search.
+        seed: Seeds the default sampler.
+
+    Args: Which trial wins
         seeds: Each trial is the mean of one run per seed.
         goal: ``"metric"`` takes the best monitored metric, with adherence breaking ties. ``"adherence"`` takes the
             highest adherence among trials within ``tolerance`` of the baseline's metric.
         tolerance: In the metric's own units.
         objective: Instead of a goal, a function from a trial's logged values to a number to maximise.
-        sampler: Any Optuna sampler. Defaults to ``TPESampler``. One that runs out ends the search.
         pruner: Any Optuna pruner. By default nothing is pruned, and the baseline and the guess never are.
-        seed: Seeds the default sampler.
+
+    Args: What is kept
+        storage: An SQLite file, or any Optuna storage. With one, a search resumes, and several workers can share it.
         study_name: The study's name in the storage.
         directory: Where checkpoints go. Defaults to a folder beside the SQLite file, or else to ``dfdl_search``.
-        drop_rules: Whether trials may leave out the rules that the validation labels refute. A must, or any other rule
-            with a target, always stays.
 
     >>> best = search(Model, data, rules, "val_acc", n_trials=12, trainer_kwargs={"max_epochs": 5})  # doctest: +SKIP
     >>> model = Model.load_from_checkpoint(best.checkpoint)  # doctest: +SKIP

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_dfdl._files import replacing
 from lightning_dfdl.card import BalancedSampler, Predictor
+from lightning_dfdl.card.knowledge import with_new_last_layer
 from lightning_dfdl.errors import DataError, SetupError, require, suggest
 from lightning_dfdl.smoothing import GaussianNoiseCallback
 from lightning_dfdl.tasks.animals.images import AnimalImages
 from lightning_dfdl.tasks.certified_runs import fit
+
+_IMAGENET_CLASSES = 1000
 
 
 def torchvision_network(name: str, outputs: int, *, pretrained: bool) -> nn.Module:
@@ -30,8 +32,7 @@ def torchvision_network(name: str, outputs: int, *, pretrained: bool) -> nn.Modu
         network = models.get_model(name, weights="DEFAULT" if pretrained else None)
     except OSError as error:
         raise DataError(f"Cannot download the weights of {name} ({error}). Pass --no-pretrained.") from error
-    path, last = [(path, layer) for path, layer in network.named_modules() if isinstance(layer, nn.Linear)][-1]
-    network.set_submodule(path, nn.Linear(last.in_features, outputs))
+    network = with_new_last_layer(network, _IMAGENET_CLASSES, outputs)
     return nn.Sequential(transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), network)
 
 
@@ -93,11 +94,7 @@ class Zoo:
     ) -> nn.Module:
         path = self.folder / f"{name}.pt"
         L.seed_everything(self.seed, verbose=False)
-        kept = path.exists()
-        network = torchvision_network(self.backbone, outputs, pretrained=self.pretrained and not kept)
-        if kept:
-            network.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-            return network
+        network = torchvision_network(self.backbone, outputs, pretrained=self.pretrained and not path.exists())
         rows = len(sampler or self.images) // self.options.get("devices", 1)
         loader = DataLoader(
             self.images.labelled(targets),
@@ -107,9 +104,6 @@ class Zoo:
             num_workers=self.workers,
             drop_last=True,  # BatchNorm cannot train on a last batch of one
         )
-        learner = _Learner(network, rate)
-        fit(learner, loader, max_epochs=self.epochs, callbacks=[GaussianNoiseCallback(self.sigma)], **self.options)
-        if learner.trainer.is_global_zero:
-            with replacing(path) as scratch:
-                torch.save(network.state_dict(), scratch)
+        callbacks = [GaussianNoiseCallback(self.sigma)]
+        fit(_Learner(network, rate), loader, path, network, max_epochs=self.epochs, callbacks=callbacks, **self.options)
         return network

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lightning_dfdl.card import SWEEN, CARDPipeline
 from lightning_dfdl.tasks.words.data import LENGTH, Split
-from lightning_dfdl.tasks.words.methods import LETTER_NETWORK, MAIN
+
+MAIN, LETTER_NETWORK = "main predictor", "letter network"
 
 
 def letter_output(method: str, position: int) -> str:

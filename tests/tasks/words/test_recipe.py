@@ -8,8 +8,8 @@ from lightning_dfdl.card import CARDPipeline, ClauseSet
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.smoothing import Certificates
 from lightning_dfdl.tasks.recipe import trainer_options
+from lightning_dfdl.tasks.words.contest import MAIN
 from lightning_dfdl.tasks.words.data import Sizes, load
-from lightning_dfdl.tasks.words.methods import MAIN
 from lightning_dfdl.tasks.words.training import Workshop
 from tests.tasks.recipes import run_recipe
 from tests.tasks.words.test_data import write_letters
