@@ -29,6 +29,7 @@ plugins:
 nav:
   - Start: index.md
   - Tutorial: tutorial.md
+  - path-certificates.md
   - Rules:
       - rule-files.md
       - levels.md
@@ -46,6 +47,7 @@ nav:
   - Reference:
       - recipes.md
       - benchmarks.md
+      - benchmarks-certifying.md
       - compatibility.md
       - api.md
       - architecture.md

@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md", "tutorial.md")
 # These pages go on from the first Python block of another.
 CONTINUES = dict.fromkeys(("README.md", "training.md", "searching.md"), "tutorial.md")
-CONTINUES["robust-training.md"] = "certifying.md"
+CONTINUES["robust-training.md"] = "path-certificates.md"
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -40,6 +40,8 @@ def test_the_code_runs(page, monkeypatch):
                 assert not app(shlex.split(line)[1:], standalone_mode=False)
     if page.name == "tutorial.md":
         assert names["before"].counterfactual_adherence < 0.7 and names["after"].counterfactual_adherence > 0.98
+    if page.name == "path-certificates.md":
+        assert names["certs"].certified_accuracy(0.25) > 0.6 and (names["answers"] == names["y"][-30:]).sum() > 24
     if page.name == "positions.md":
         assert names["before"].adherence < 0.95 and names["after"].adherence >= 0.99
         assert names["decided"].changed.any() and not names["road_above"].any()
