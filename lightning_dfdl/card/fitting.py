@@ -64,7 +64,7 @@ def fit_pipeline(
         val: The same, of examples that ``main`` was not trained on and that you will not certify.
         sigma: The standard deviation of the noise, in the units of ``x``.
         network: From a number of outputs to a new network with that many logits. By default two are trained, and
-            the one with the lower loss on ``val`` is kept: a copy of ``main`` with a new last layer, and a small
+            the one that errs less on ``val`` is kept: a copy of ``main`` with a new last layer, and a small
             network that reads each part of the input by itself.
         separate: Train a network for each attribute, as the paper does, and not one for all.
         epochs: Passes over ``train`` for each network.
@@ -109,15 +109,16 @@ def fit_pipeline(
         (labels, example), generator = marks.T, torch.Generator().manual_seed(seed)
         held_out = _a_third_of_each_class(labels, example, generator)
         reasoner = CARDReasoner(_with_guesses(clauses, table, s[~held_out], labels[~held_out])).to(home)
-        loss = _fit_weights(reasoner, s[~held_out], labels[~held_out], len(example[~held_out].unique()), generator)
-        loss, weights = strategy.broadcast((loss, {name: one.cpu() for name, one in reasoner.state_dict().items()}))
+        errors = _fit_weights(reasoner, s[~held_out], labels[~held_out], len(example[~held_out].unique()), generator)
+        weights = {name: one.cpu() for name, one in reasoner.state_dict().items()}
+        errors, weights = strategy.broadcast((errors, weights))
         reasoner.load_state_dict(weights)
-        return _Candidate(loss, CARDPipeline(predictors, reasoner), s[held_out], labels[held_out], strategy)
+        return _Candidate(errors, CARDPipeline(predictors, reasoner), s[held_out], labels[held_out], strategy)
 
     best = candidate(network or partial(with_new_last_layer, main, len(table.classes)))
     if network is None and (parts := best.strategy.broadcast(find_parts(_batches(train, shuffle=True), sigma))):
         dtype = next(best.pipeline.predictors[-1].parameters()).dtype
-        best = min(best, candidate(lambda outputs: PartsNetwork(parts, outputs).to(dtype)), key=lambda one: one.loss)
+        best = min(best, candidate(lambda outputs: PartsNetwork(parts, outputs).to(dtype)), key=lambda one: one.errors)
     _, pipeline, s, labels, _ = best
     truth = torch.cat([torch.eye(len(table.classes)), table.values], dim=1)[labels]
     pipeline.diagnosis = diagnose(pipeline.reasoner, s, labels, truth)
@@ -127,9 +128,9 @@ def fit_pipeline(
 
 
 class _Candidate(NamedTuple):
-    """A fitted pipeline, its loss on the rows that fitted its reasoner, and the confidences on the other rows."""
+    """A fitted pipeline, its share of errors on the rows that fitted its reasoner, and the other rows."""
 
-    loss: float
+    errors: float
     pipeline: CARDPipeline
     held_out: Tensor
     held_out_labels: Tensor
@@ -212,7 +213,8 @@ def _under_noise(options: dict[str, Any], sigma: float) -> dict[str, Any]:
 def _fit_weights(reasoner: CARDReasoner, s: Tensor, labels: Tensor, examples: int, generator: torch.Generator) -> float:
     """Fit one weight for the main predictor and one for the knowledge, and each clause's deviation under a prior.
 
-    Free weights, one for each class and attribute, would learn a small validation set by heart. Returns the loss.
+    Free weights, one for each class and attribute, would learn a small validation set by heart. Returns the share
+    of wrong votes, which is what a certificate counts.
     """
     device = reasoner.start.device
     is_knowledge = (torch.arange(len(reasoner.start), device=device) >= len(reasoner.clauses.classes)).long()
@@ -230,4 +232,4 @@ def _fit_weights(reasoner: CARDReasoner, s: Tensor, labels: Tensor, examples: in
     reasoner.log_gain.data.copy_((shared[is_knowledge] + own).detach())
     with torch.no_grad():
         logits = torch.cat([reasoner(rows.to(device)).cpu() for rows in s.split(_ROWS_A_STEP)])
-    return float(nn.functional.cross_entropy(logits, labels))
+    return float((logits.argmax(dim=1) != labels).float().mean())
