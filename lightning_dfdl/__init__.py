@@ -6,6 +6,8 @@ Names load on first use, so that the command line starts without importing torch
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_dfdl._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from lightning_dfdl._launching import cluster_trainer
     from lightning_dfdl.auditing import audit
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
     from lightning_dfdl.training import DomainFaithfulCallback, GuardCallback, RuleAugmentDataModule
     from lightning_dfdl.tuning import search
 
-__version__ = "0.2.0"
 __all__ = [
     "AnyOf",
     "CARDReasoner",

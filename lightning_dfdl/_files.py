@@ -1,27 +1,17 @@
-"""Reading users' files in any common encoding, replacing them atomically, and refusing those from the future."""
+"""Reading users' files, replacing them atomically, and refusing those from the future."""
 
 import gzip
-import math
+import hashlib
+import json
 import os
-import re
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
-from lightning_dfdl.errors import DataError, DFDLWarning
+from lightning_dfdl.errors import DataError
 
 StrPath = str | os.PathLike[str]
-# Left free, a detector misreads short sheets. Zero bytes are common in the wide forms of Unicode alone.
-_NARROW = ["utf_8", "utf_16", "cp1252"]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_UTF_8_AS_WESTERN = re.compile("[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac")
-_NAME_IT = (
-    "Save it as UTF-8. For rules and their data, encoding= or --encoding can name another, such as cp1251 or gbk."
-)
 
 
 def read_bytes(path: StrPath, limit_mb: int | None = None) -> bytes:
@@ -40,23 +30,20 @@ def read_bytes(path: StrPath, limit_mb: int | None = None) -> bytes:
 
 
 def read_text(path: StrPath, limit_mb: int | None = None, encoding: str | None = None) -> str:
-    """Decode a file. Unless ``encoding`` is given, it is Unicode, or else Windows-1252 with a warning."""
+    """Decode a file. Unless ``encoding`` is given it has to be Unicode, since other code pages cannot be told apart."""
     data = read_bytes(path, limit_mb)
-    if encoding is not None:
-        try:
-            return data.decode(encoding).removeprefix("\ufeff")
-        except (LookupError, ValueError) as error:
-            raise DataError(f"{path} cannot be read as {encoding!r}: {error}. {_NAME_IT}") from None
-    allowed = _WIDE if 20 * data.count(0) > len(data) else _NARROW
-    matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-    if best is None:
-        raise DataError(f"{path} is not a text file in Unicode or Windows-1252. {_NAME_IT}")
-    if "\0" in (text := str(best)):
+    try:
+        text = data.decode(encoding or json.detect_encoding(data))
+    except (LookupError, ValueError) as error:
+        raise DataError(
+            f"{path} cannot be read as {encoding or 'Unicode'}: {error}. Save it as CSV UTF-8, or name its code page "
+            "with encoding= or --encoding, such as cp1252, cp1251 or gb18030."
+        ) from None
+    if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise DataError(f"{path} is not a text file: line {line} holds a zero byte. Remove it, or save it as UTF-8.")
-    if best.encoding == "cp1252":
-        _tell_of_western(path, text)
+        raise DataError(
+            f"{path} is not a text file: line {line} holds a zero byte. Remove it, or save it as CSV UTF-8."
+        )
     return text.removeprefix("\ufeff")
 
 
@@ -64,21 +51,6 @@ def is_utf_8(path: StrPath) -> bool:
     """Return whether a file is valid UTF-8."""
     data = read_bytes(path)
     return len(data.decode(errors="ignore").encode()) == len(data)
-
-
-def _tell_of_western(path: StrPath, text: str) -> None:
-    """Any bytes pass for Windows-1252, so a person must see what was made of them."""
-    garbled = _UTF_8_AS_WESTERN.search(text)
-    found = garbled or re.search(r"[^\0-\x7f]", text)
-    assert found is not None
-    before = re.split(r"\W", text[max(0, found.start() - 20) : found.start()])[-1]
-    word = before + re.split(r"[\s,;\"]", text[found.start() : found.start() + 20])[0]
-    if garbled:
-        raise DataError(f"{path} is partly UTF-8 and partly not, so a word would read as {word!r}. {_NAME_IT}")
-    message = (
-        f"{path} is not Unicode, and was read as Windows-1252, in which it holds {word!r}. Is that wrong? {_NAME_IT}"
-    )
-    warnings.warn(message, DFDLWarning, stacklevel=3)
 
 
 @contextmanager
@@ -115,3 +87,8 @@ def check_version(found: object, supported: int, what: str) -> None:
         raise DataError(
             f"{what} has format version {found}, and this release reads up to {supported}. Upgrade lightning-dfdl."
         )
+
+
+def named_with_digest(what: str, path: StrPath) -> dict[str, str]:
+    """Return a file's name, without its folder, and the start of the SHA-256 of its bytes."""
+    return {what: Path(path).name, f"{what} digest": hashlib.sha256(read_bytes(path)).hexdigest()[:16]}

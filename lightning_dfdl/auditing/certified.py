@@ -16,7 +16,8 @@ from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.core.outputs import OutputReader
 from lightning_dfdl.core.pooling import Pooling
 from lightning_dfdl.data.samples import SampleFormat, Selector
-from lightning_dfdl.data.sources import Source, named
+from lightning_dfdl.data.sources import Source
+from lightning_dfdl.drawing.probing import named
 from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import is_probability

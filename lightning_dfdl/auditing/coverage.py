@@ -1,40 +1,31 @@
 """What rules make of a data set, before any model."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from lightning_dfdl.drawing.index import RowIndex
 from lightning_dfdl.errors import DataError
+from lightning_dfdl.frames.frame import as_rows
 from lightning_dfdl.rules.adherence import Tally
-from lightning_dfdl.rules.generators import as_rows
-from lightning_dfdl.rules.index import RowIndex
 from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Ints
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets, as_predictions, read_targets
 
 
-def aligned(what: str, values: Any, rows: int) -> Any:
-    """Return one value per row, by position."""
-    values = as_rows(values)
+def aligned(what: str, values: Any, rows: int, *, listed: bool = True) -> Any:
+    """Return one value per row. They are ``listed`` so that they index by position."""
+    values = as_rows(values) if listed else values
     if len(values) != rows:
         raise DataError(f"There are {len(values):,} {what} for {rows:,} rows. Give one for each, in the same order.")
     return values
-
-
-def index_of(
-    rules: RuleSet, records: Sequence[Any], numbers: Sequence[int] | None = None, *, precedence: bool = True
-) -> RowIndex:
-    """Match a list of records. ``numbers`` are their rows in a file, for error messages."""
-    if len(records) == 0:
-        raise DataError("There are no rows. Give at least one.")
-    by_number: Any = records if numbers is None else dict(zip(numbers, records, strict=True))
-    return RowIndex(
-        rules, by_number.__getitem__, range(len(records)) if numbers is None else numbers, "data", precedence=precedence
-    )
 
 
 def label_counts(rules: RuleSet, tally: Tally, targets: Targets, rows: Ints, numbers: Ints) -> Ints:
@@ -80,6 +71,13 @@ class Clashes:
                 self.between(kind, left.bit_length() - 1)
         return [number for number in matched if self._clashing[self.kinds[number]] & present]
 
+    def in_rows(self, index: RowIndex) -> Any:
+        """Return a sparse (rows, rules) table of ``among`` for each row."""
+        among = cache(self.among)
+        found = [among(tuple(index.rules_of(row))) for row in range(len(index))]
+        rules, starts = np.fromiter(chain.from_iterable(found), np.int64), np.cumsum([0, *map(len, found)])
+        return sparse.csr_array((np.ones(len(rules), np.int64), rules, starts), (len(index), len(self.kinds)))
+
 
 def coverage(
     rules: RuleSet, records: Any, targets: Any = None, *, row_numbers: Sequence[int] | None = None
@@ -102,17 +100,13 @@ def coverage(
     0  prize        1       0.5       0.0        0.0              1.0
     """
     check_whole_rows(rules, "coverage", "Use audit(model, loader, rules), whose table has the labels' agreement.")
-    records = as_rows(records)
-    index, tally, clashes = index_of(rules, records, row_numbers, precedence=False), Tally(rules), Clashes(rules)
-    overlaps, conflicts = np.zeros((2, len(rules)))
-    for matched, count in Counter(tuple(index.rules_of(row)) for row in range(len(index))).items():
-        if len(matched) > 1:
-            overlaps[list(matched)] += count
-            conflicts[clashes.among(matched)] += count
-    shares = {"coverage": index.support, "overlaps": overlaps, "conflicts": conflicts}
+    index = RowIndex.of_frame(rules, rules.compiled.conditions.frame(records), row_numbers, precedence=False)
+    tally, (rows, matched) = Tally(rules), index.pairs()
+    overlaps = np.bincount(matched[np.bincount(rows)[rows] > 1], minlength=len(rules))
+    shares = {"coverage": index.support, "overlaps": overlaps, "conflicts": Clashes(rules).in_rows(index).sum(axis=0)}
     frame = pd.DataFrame({"rule": [rule.name for rule in rules], "support": index.support})
     frame = frame.assign(**{name: counts / len(index) for name, counts in shares.items()})
     if targets is not None:
-        read = read_targets(rules.compiled.space, aligned("targets", targets, len(index)))
-        frame["label_agreement"] = tally.scores(label_counts(rules, tally, read, *index.pairs()))
+        labels = read_targets(rules.compiled.space, aligned("targets", targets, len(index)))
+        frame["label_agreement"] = tally.scores(label_counts(rules, tally, labels, rows, matched))
     return frame

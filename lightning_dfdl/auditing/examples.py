@@ -1,48 +1,60 @@
-"""How badly a prediction breaks a rule, and the worst rows and pairs in words."""
+"""The rows and pairs that break each rule most, in words."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lightning_dfdl.rules.predictions import Floats, Predictions
-from lightning_dfdl.rules.records import plain, same
+from lightning_dfdl.auditing.subjects import Answers
+from lightning_dfdl.frames.cells import plain
+from lightning_dfdl.frames.records import same
+from lightning_dfdl.measuring import least_of_each
+from lightning_dfdl.rules.adherence import measurable
+from lightning_dfdl.rules.predictions import Bools, Ints, Predictions
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import Forbidden, Range, Steady, Term, Trend, Wanted
+from lightning_dfdl.rules.terms import Term, margins
 
-_LENGTH = 500
+_LENGTH, _RUNS_SHOWN = 500, 12
 _ALWAYS = ["rule", "row", "record", "predicted"]
 _WITH_DATA = ["positions", "score_of", "score", "edit", "edited_predicted", "edited_score"]
 
 
-def _excess(space: OutputSpace, term: Term, after: Predictions, before: Predictions) -> Any:
-    if isinstance(term, Trend | Steady):
-        return term.shift(after, before) - term.within
-    if isinstance(term, Range):
-        return np.maximum(term.low - after.mass(term.atoms), after.mass(term.atoms) - term.high)
-    if not isinstance(term, Wanted | Forbidden):
-        return np.abs(after.scores - before.scores).max(axis=1)
-    if space.regression:
-        return np.abs(after.scores - space.edges[term.atoms, :].ravel()).min(axis=1)
-    if isinstance(term, Forbidden):
-        return after.mass(term.atoms)
-    return after.scores[:, term.given].min(axis=1, initial=1) - after.mass(term.atoms)
+class Judged(NamedTuple):
+    """Some lines that one rule speaks of: those of real rows, or of each row's worst counterfactual.
+
+    Attributes:
+        rows: The number of each line's real row.
+        answers: The predictions that hold them.
+        lines: Their places there.
+        before: For counterfactuals, the predictions that they are compared with, where anything needs those.
+        records: From a line's place in ``lines`` to its record, and to the edited one if there is any.
+    """
+
+    rows: Ints
+    answers: Answers
+    lines: Ints
+    before: Predictions | None
+    records: Callable[[int], tuple[Any, Any]]
 
 
-def severity(space: OutputSpace, terms: tuple[Term, ...], after: Predictions, before: Predictions | None) -> Floats:
-    """Return how far each row is from obeying: minus infinity where it obeys, and infinity for junk."""
-    found, junk = np.full(len(after.on), -np.inf), ~after.valid
-    for term in terms:
-        other = before if term.paired and before is not None else after
-        junk = junk | ~other.valid
-        with np.errstate(invalid="ignore"):
-            if (broken := ~term.holds(after, other)).any():
-                found = np.maximum(found, np.where(broken, np.nan_to_num(_excess(space, term, after, other)), -np.inf))
-    return np.where(junk, np.inf, found)
+def marked_positions(broken: Bools, covered: int) -> str:
+    """Name the positions that break a rule: runs of tokens, or the box around some pixels, all counted from 0.
+
+    >>> marked_positions(np.array([0, 1, 1, 0, 1], dtype=bool), covered=4)
+    '3 of 4: 1-2, 4'
+    """
+    places = np.nonzero(broken)
+    if broken.ndim == 1:
+        runs = np.split(places[0], np.flatnonzero(np.diff(places[0]) > 1) + 1)
+        named = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
+        words = ", ".join(named[:_RUNS_SHOWN]) + ", ..." * (len(runs) > _RUNS_SHOWN)
+    else:
+        words = f"within [{', '.join(f'{axis.min()}:{axis.max() + 1}' for axis in places)}]"
+    return f"{len(places[0]):,} of {covered:,}: {words}"
 
 
 def score_name(space: OutputSpace, atoms: tuple[int, ...]) -> str:
@@ -76,29 +88,29 @@ class WorstCases:
         self.count, self._rules, self._space = count, rules, rules.compiled.space
         self._kept: defaultdict[tuple[int, bool], list[tuple[float, dict[str, Any]]]] = defaultdict(list)
 
-    def add(
-        self,
-        number: int,
-        terms: tuple[Term, ...],
-        rows: Any,
-        after: Predictions,
-        before: Predictions | None,
-        records: Callable[[int], tuple[Any, Any]],
-        more: Mapping[str, str] | None = None,
-    ) -> None:
-        """Consider real rows, or with ``before`` pairs. ``records`` gives a place's record and its edited form."""
-        kept, found = self._kept[number, before is None], severity(self._space, terms, after, before)
-        least = kept[-1][0] if len(kept) == self.count else -np.inf
-        for place in np.argsort(-found, kind="stable")[: self.count].tolist():
-            if found[place] > least:
+    def add(self, rule_index: int, judged: Judged) -> None:
+        """Consider real rows, or with ``before`` pairs. A row counts by its worst line."""
+        rows, answers, lines, before, records = judged
+        after, kept = answers.said.take(lines), self._kept[rule_index, before is None]
+        terms = measurable(self._rules.compiled.terms[rule_index], scored=after.scored, paired=before is not None)
+        if not terms:
+            return
+        margin = margins(terms, after, before)
+        worst, most = least_of_each(rows, margin), kept[-1][0] if len(kept) == self.count else 0
+        for place in worst[np.argsort(margin[worst], kind="stable")[: self.count]].tolist():
+            if margin[place] < most:
                 sides = [side.take([place]) for side in (before, after) if side is not None]
-                words = self._described(terms, sides, *records(place)) | dict(more or {})
-                kept.append((found[place], {"rule": self._rules[number].name, "row": int(rows[place]), **words}))
-        kept[:] = sorted(kept, key=lambda case: -case[0])[: self.count]
+                words = self._described(terms, sides, *records(place))
+                if answers.marks is not None:
+                    broken, own = np.zeros_like(answers.marks[answers.owners[lines[place]]].live), rows == rows[place]
+                    broken.flat[answers.positions[lines[own & (margin < 0)]]] = True
+                    words["positions"] = marked_positions(broken, int(own.sum()))
+                kept.append((margin[place], {"rule": self._rules[rule_index].name, "row": int(rows[place]), **words}))
+        kept[:] = sorted(kept, key=lambda case: case[0])[: self.count]
 
     def _described(self, terms: tuple[Term, ...], sides: list[Predictions], record: Any, new: Any) -> dict[str, Any]:
         space, before, after = self._space, sides[0], sides[-1]
-        term = max(terms, key=lambda term: severity(space, (term,), after, before)[0])
+        term = min(terms, key=lambda term: margins([term], after, before)[0])
         atoms = getattr(term, "atoms", ()) or getattr(term, "given", ())[-1:]
         if not atoms and not space.regression:  # the label that moves most
             atoms = (1 if space.binary else int(np.abs(after.scores - before.scores).argmax()),)

@@ -1,11 +1,10 @@
 """What the guard would do to the real rows of an audit."""
 
-from typing import Any
-
 import numpy as np
 
 from lightning_dfdl.auditing.task import TaskFigures
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.frames import Frame
 from lightning_dfdl.rules.predictions import Floats, Predictions
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets
@@ -28,12 +27,12 @@ class GuardEffect:
                 "The guard has nothing to enforce: no must speaks of a single row. "
                 "Give such a rule the level 'must', or audit without the guard."
             )
-        self._guard: Any = Guard(rules, leave_out=paired, on_failure="abstain")
-        self._space = rules.compiled.space
+        self._guard = Guard(rules, leave_out=paired, on_failure="abstain")
+        self._space, self.guaranteed = rules.compiled.space, self._guard.guaranteed(rules)
         self._task, self._rows = TaskFigures(self._space, rows), 0
         self._counts, self._by_rule = np.zeros(3), np.zeros(len(rules))
 
-    def add(self, said: Predictions, targets: Targets, records: list[Any]) -> None:
+    def add(self, said: Predictions, targets: Targets, records: Frame) -> None:
         """Guard some rows."""
         if not said.scored:
             raise SetupError("The guard changes scores, and the predictions are only labels. Give probabilities.")

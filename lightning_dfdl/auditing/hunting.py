@@ -1,211 +1,188 @@
-"""Looking for the counterfactual of each row, or the pair of points in its sweep, that breaks a rule most."""
+"""Making each rule's counterfactuals, branch by branch, and finding each row's worst."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_dfdl.auditing.evidence import Evidence, WorstTries
-from lightning_dfdl.auditing.examples import score_name, severity
-from lightning_dfdl.auditing.preview import SWEEP_POINTS
-from lightning_dfdl.data.drawing import without_lone_points
-from lightning_dfdl.data.records import checksum
-from lightning_dfdl.data.sources import Source, all_dropped
-from lightning_dfdl.errors import DFDLWarning
+from lightning_dfdl.auditing.curves import Curves
+from lightning_dfdl.auditing.evidence import Evidence, Judged
+from lightning_dfdl.auditing.subjects import Answers, Rows, Subject
+from lightning_dfdl.drawing.choosing import NO_RULE
+from lightning_dfdl.drawing.index import fields_drawn
+from lightning_dfdl.drawing.maker import Request, Tries
+from lightning_dfdl.drawing.probing import all_dropped, not_encoded, reaches_model, unseen
+from lightning_dfdl.errors import DFDLWarning, described
+from lightning_dfdl.frames import Frame
+from lightning_dfdl.measuring import worst_pairs, worst_tries
 from lightning_dfdl.reporting.terminal import progress_bar
 from lightning_dfdl.rules.adherence import measurable
-from lightning_dfdl.rules.counterfactuals import Counterfactual, RowRandom
+from lightning_dfdl.rules.binding import among
+from lightning_dfdl.rules.draws import Draws
+from lightning_dfdl.rules.generators import Edit
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints, Predictions
-from lightning_dfdl.rules.terms import Trend
+from lightning_dfdl.rules.regions import ZONES, Plan
+from lightning_dfdl.rules.terms import Shares, margins
 
-ROWS_WORTH_A_BAR = 2_000
-
-
-def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    """Yield lists of up to ``size`` items."""
-    items = iter(items)
-    while batch := list(islice(items, max(size, 1))):
-        yield batch
+ROWS_WORTH_A_BAR = 5_000
 
 
-def worst_pair(rising: Floats, stretches: Ints) -> tuple[int, int]:
-    """Return the earlier and the later point of one stretch between which a score falls most. Junk falls furthest."""
-    with np.errstate(invalid="ignore"):
-        falls = np.nan_to_num(rising[:, None] - rising, nan=np.inf, posinf=np.inf)
-    falls[~np.triu(stretches[:, None] == stretches, 1)] = -np.inf
-    return divmod(int(falls.argmax()), len(rising))
+class _NotMeasured(Exception):
+    """A rule's counterfactuals, or those of one branch, can show nothing of the model."""
 
 
-class Tries(NamedTuple):
-    """One row's counterfactuals under one rule. Those of a sweep have their field's values, and their stretches."""
-
-    row: int
-    sample: Any
-    record: Any
-    made: list[Counterfactual]
-    values: Any = None
-    stretches: Any = None
+def _in_each_zone(plan: Plan, frame: Frame, draws: Draws, attempts: Ints) -> Edit:
+    return plan(frame, draws, attempts % ZONES)
 
 
 class Hunt:
-    """Makes each rule's counterfactuals, has them predicted, and hands each row's worst to the evidence.
+    """Hands the evidence the worst counterfactual of each row.
 
     Args:
-        source: The data.
-        predict: From any number of samples to their predictions.
-        size: About how many samples to hold at once.
+        subject: The model and its data.
         evidence: Where the findings go.
-        hardest: The tries of each row.
+        hardest: The tries of each row. A range gets at least one at its edge, one in the data and one past it.
         seed: Fixes the rows and their tries.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        predict: Callable[[list[Any]], Any],
-        size: int,
-        evidence: Evidence,
-        hardest: int,
-        seed: int,
-    ) -> None:
-        self._source, self._maker, self._compiled = source, source.counterfactuals, source.rules.compiled
-        self._predict, self._size, self._evidence, self._hardest, self._seed = predict, size, evidence, hardest, seed
-        self._random = RowRandom(seed)
-        self._grids = {number: sweep.grid(SWEEP_POINTS) for number, sweep in self._maker.sweeps.items()}
-        self._curves: list[pd.DataFrame] = []
+    def __init__(self, subject: Subject, evidence: Evidence, hardest: int, seed: int) -> None:
+        self._subject, self._maker, self._evidence = subject, subject.maker, evidence
+        self._rules, self._hardest, self._seed = subject.maker.chooser.rules, hardest, seed
+        self._curves = Curves(self._rules)
 
     def run(self, present: Bools, limit: int) -> pd.DataFrame | None:
         """Try up to ``limit`` of the rows that are present under each rule. Return the curves of the sweeps."""
-        source, maker, chosen, lost = self._source, self._maker, {}, list[str]()
-        assert source.index is not None
-        for number, paired in enumerate(self._compiled.paired if limit else ()):
-            if maker.resamples[number] and not paired:
-                self._evidence.stands_in.add(number)
-            elif maker.possible[number]:
-                rows = source.index.rows_by_rule[number] if maker.needs_match[number] else np.arange(len(present))
-                rows, rng = rows[present[rows]], np.random.default_rng([self._seed, number])
-                chosen[number] = np.sort(rng.choice(rows, min(limit, len(rows)), replace=False)).tolist()
+        chooser, chosen, lost = self._maker.chooser, {}, []
+        for rule_index, paired in enumerate(self._rules.compiled.paired if limit else ()):
+            if chooser.resamples[rule_index] and not paired:
+                self._evidence.stands_in.add(rule_index)
+            elif chooser.possible[rule_index]:
+                matching, rng = chooser.needs_match[rule_index], np.random.default_rng([self._seed, rule_index])
+                rows = self._subject.index.rows_by_rule[rule_index] if matching else np.arange(len(present))
+                if len(rows := rows[present[rows]]):
+                    chosen[rule_index] = np.sort(rng.choice(rows, min(limit, len(rows)), replace=False))
         total = sum(map(len, chosen.values()))
         with progress_bar(enabled=total >= ROWS_WORTH_A_BAR) as bar:
             task = bar.add_task("Predicting counterfactuals", total=total)
-            for number, own in chosen.items():
-                self._measure(number, own, lost)
-                bar.advance(task, len(own))
+            for rule_index, rows in chosen.items():
+                self._measure(rule_index, rows)
+                lost += [self._rules[rule_index].name] * self._evidence.dropped_all(rule_index)
+                bar.advance(task, len(rows))
         if lost:
-            warnings.warn(all_dropped(lost, "it is not measured"), DFDLWarning, stacklevel=3)
-        return pd.concat(self._curves, ignore_index=True) if self._curves else None
+            warnings.warn(all_dropped(lost, "it is not measured"), DFDLWarning, stacklevel=4)
+        return self._curves.frame()
 
-    def _measure(self, number: int, rows: list[int], lost: list[str]) -> None:
-        self._evidence.add_counterfactuals(number, self._worst(number, rows, lost))
+    def _measure(self, rule_index: int, numbers: Ints) -> None:
+        first, entries = self._subject.rows(numbers[:1]).frame, self._evidence.branches.of_rule(rule_index)
+        plans: list[Plan | None] = [None]
+        if self._maker.satisfies[rule_index]:
+            plans = self._maker.editor(rule_index, first).plans  # type: ignore[attr-defined]
+        for plan, entry in zip(plans, entries if len(plans) > 1 else [rule_index], strict=True):
+            try:
+                if plan is not None and not plan.possible:
+                    raise _NotMeasured("no values were found that meet it")
+                for part, (rows, request) in enumerate(self._requests(rule_index, numbers, plan, first)):
+                    self._judge(rule_index, entry, rows, request, plan, probe=not part)
+            except _NotMeasured as cause:
+                self._evidence.not_measured[entry] = str(cause)
 
-    def _tries(self, number: int, row: int) -> Tries:
-        sample, rng, where = self._source.dataset[row], self._random.at(0, row, number), f"audited row {row}"
-        record, values, stretches = self._source.record(row, sample), None, None
-        if self._maker.needs_match[number] and number not in self._source.matches(row, record):
-            return Tries(row, sample, record, [])  # a random transform has taken this reading out of the rule's rows
-        if number in self._grids:
-            values = self._grids[number]
-            if self._hardest > 1:  # evenly spaced, and shifted anew for each row, so that no dip can hide from all
-                more = self._maker.sweeps[number].drawn(self._hardest + 2, rng.random(1), np.ones(1))
-                values = np.union1d(values, more)
-            points, found = self._maker.sweep(number, record, values.tolist(), where)
-            stretches, overruled = without_lone_points(np.array([found]))[0], max(found) > 0
-            made = [Counterfactual(point) for point, stretch in zip(points, stretches, strict=True) if stretch >= 0]
-            values, stretches = values[stretches >= 0], stretches[stretches >= 0]
+    def _requests(
+        self, rule_index: int, numbers: Ints, plan: Plan | None, first: Frame
+    ) -> Iterator[tuple[Rows, Request]]:
+        soft = any(isinstance(term, Shares) for term in self._rules.compiled.terms[rule_index])
+        tries, editor = self._hardest, None
+        if plan is not None:  # no single try can break a soft rule, so it has no worst zone
+            tries = tries if soft else max(tries, ZONES)
+            editor = (lambda frame, draws, _: plan(frame, draws)) if soft else partial(_in_each_zone, plan)
+        grid = self._maker.sweep(rule_index, first).grid(first) if self._maker.sweeping[rule_index] else None
+        step = max(self._subject.size // (tries + (0 if grid is None else len(grid))), 1)
+        for start in range(0, len(numbers), step):
+            rows = self._subject.rows(numbers[start : start + step])
+            # A random transform may have taken this reading of a row out of the rule's rows.
+            reached = rows.standing[:, rule_index] | ~self._maker.chooser.needs_match[rule_index]
+            draws = Draws.of_rows(rows.numbers, self._seed, rule_index)
+            points = None if grid is None else self._points(rule_index, grid, rows.frame, draws)
+            where = among(self._subject.where, rows.numbers)
+            drawn = np.where(reached, rule_index, NO_RULE)
+            yield (
+                rows,
+                Request(rows.frame, drawn, draws, where, tries, rows.standing, rows.labels.__getitem__, points, editor),
+            )
+
+    def _points(self, rule_index: int, grid: Floats, frame: Frame, draws: Draws) -> Floats:
+        sweep = self._maker.sweep(rule_index, frame)
+        found = [np.broadcast_to(grid, (len(frame), len(grid))), sweep.crossings(frame)]
+        if self._hardest > 1:  # evenly spaced, and shifted anew for each row, so that no dip can hide from all
+            found.append(sweep.drawn(self._hardest + 2, draws.uniform(), np.ones(len(frame)))[:, 1:-1])
+        return np.sort(np.hstack(found), axis=1)
+
+    def _predicted(self, rule_index: int, rows: Rows, tries: Tries, plan: Plan | None, probe: bool) -> Answers:
+        rule, encode = self._rules[rule_index], self._subject.encode
+        edits = not self._maker.chooser.resamples[rule_index] and rule.name not in self._evidence.guaranteed
+        try:
+            if probe and edits and encode and reaches_model(rows.frame.take(tries.rows), tries.frame, encode) is False:
+                raise _NotMeasured(unseen(fields_drawn(rule) if plan is None else plan.fields))
+            return self._subject.answers_to(tries, rows, rule_index)
+        except _NotMeasured:
+            raise
+        except Exception as error:
+            if rule.name in self._evidence.guaranteed:  # a guard refuses the rows that have no safe answer
+                raise _NotMeasured(described(error)) from error
+            if plan is None or not plan.invented:
+                raise
+            raise _NotMeasured(not_encoded(plan, error)) from error
+
+    def _judge(
+        self, rule_index: int, entry: int, rows: Rows, request: Request, plan: Plan | None, *, probe: bool
+    ) -> None:
+        tries = self._maker.make(request)
+        made = np.isin(np.arange(len(rows.numbers)), tries.rows)
+        dropped = rows.numbers[(request.rules != NO_RULE) & ~made & ~tries.overruled]
+        self._evidence.add_unmade(entry, dropped, int(tries.overruled.sum()))
+        if not made.any():
+            return
+        answers = self._predicted(rule_index, rows, tries, plan, probe)
+        lines, self._evidence.scored = answers.covered(rule_index), self._evidence.scored and answers.said.scored
+        if self._rules[rule_index].name in self._evidence.guaranteed:  # or it abstains on them
+            lines = lines[answers.said.valid[lines]]
+        terms = measurable(self._rules.compiled.terms[rule_index], scored=answers.said.scored, paired=True)
+        if not (terms and len(lines)):
+            return
+        owners, earlier = answers.owners[lines], None
+        if request.points is not None:
+            sweeps = tries.rows[owners] * (answers.positions.max() + 1) + answers.positions[lines]
+            segments = tries.segments[tries.rows, tries.attempts][owners]
+            earlier, lines = (lines[side] for side in worst_pairs(terms, answers.said.take(lines), sweeps, segments))
+            before: Predictions | None = answers.said.take(earlier)
+            if answers.marks is None:
+                sweep = self._maker.sweep(rule_index, rows.frame)
+                self._curves.add(rule_index, sweep, request.points, tries, answers.said, earlier, lines)
         else:
-            target = self._source.samples.target(sample) if self._maker.reads_target[number] else None
-            tries = [new for _ in range(self._hardest) if (new := self._maker.make(number, record, rng, where, target))]
-            made, overruled = [new for new in tries if not new.overruled], any(new.overruled for new in tries)
-        self._evidence.overruled[number] += overruled
-        if not (made or overruled):
-            self._evidence.drop(number, row)
-        return Tries(row, sample, record, made, values, stretches)
+            before = self._before(rule_index, rows, answers, lines, tries.rows[owners])
+            worst = worst_tries(margins(terms, answers.said.take(lines), before), owners, tries.rows)
+            lines, before = lines[worst], None if before is None else before.take(worst)
 
-    def _worst(self, number: int, rows: list[int], lost: list[str]) -> Iterator[WorstTries]:
-        usable = (tries for row in rows if (tries := self._tries(number, row)).made)
-        swept: list[tuple[float, Floats, Floats]] = []
-        empty = bool(rows)
-        for group in batches(usable, self._size // (self._hardest + len(self._grids.get(number, ())))):
-            made = [new for tries in group for new in tries.made]
-            samples = [tries.sample for tries in group for _ in tries.made]
-            said, empty = self._predict(self._source.with_counterfactuals(samples, made)), False
-            places = np.split(np.arange(len(made)), np.cumsum([len(tries.made) for tries in group])[:-1])
-            records = [new.record for new in made]
-            if number in self._grids:
-                yield self._of_sweeps(number, group, said, places, records, swept)
-            else:
-                yield self._of_edits(number, group, said, places, records)
-        if empty and not self._evidence.overruled[number]:
-            lost.append(self._source.rules[number].name)
-        if swept:
-            self._curves.append(self._curve(number, swept))
+        def records(line: int) -> tuple[Any, Any]:
+            own = answers.owners[lines[line]]
+            old = (
+                rows.frame.record(tries.rows[own])
+                if earlier is None
+                else tries.frame.record(answers.owners[earlier[line]])
+            )
+            return old, tries.frame.record(own)
 
-    def _of_edits(
-        self, number: int, group: list[Tries], said: Predictions, places: list[Ints], records: list[Any]
-    ) -> WorstTries:
-        terms = measurable(self._compiled.terms[number], scored=said.scored, paired=True)
-        paired = any(term.paired for term in terms)
-        before = self._predict([tries.sample for tries in group]) if paired or self._evidence.worst.count else None
-        owners = np.repeat(np.arange(len(group)), list(map(len, places)))
-        found = severity(self._compiled.space, terms, said, None if before is None else before.take(owners))
-        worst = [own[found[own].argmax()] for own in places]
-        starts = [checksum(tries.record) if paired else 0 for tries in group]
-        return WorstTries(
-            [tries.row for tries in group],
-            said.take(worst),
-            before,
-            [(tries.record, records[place]) for tries, place in zip(group, worst, strict=True)],
-            [{checksum(records[place], start) for place in own} for own, start in zip(places, starts, strict=True)],
-        )
+        judged = Judged(rows.numbers[tries.rows[answers.owners[lines]]], answers, lines, before, records)
+        self._evidence.add_counterfactuals(entry, judged, rows, tries)
 
-    def _of_sweeps(
-        self,
-        number: int,
-        group: list[Tries],
-        said: Predictions,
-        places: list[Ints],
-        records: list[Any],
-        swept: list[tuple[float, Floats, Floats]],
-    ) -> WorstTries:
-        terms = [term for term in self._compiled.terms[number] if isinstance(term, Trend)]
-        scores, pairs = [np.where(said.valid, said.mass(term.atoms), np.nan) for term in terms], []
-        for tries, own in zip(group, places, strict=True):
-            options = []
-            for term, score in zip(terms, scores, strict=True):
-                first, second = own[list(worst_pair(term.sign * score[own], tries.stretches))]
-                fall = term.sign * (score[first] - score[second]) - term.within
-                options.append((np.nan_to_num(fall, nan=np.inf), first, second))
-            pairs.append(max(options)[1:])
-            if said.scored:
-                swept.append((options[0][0], tries.values, scores[0][own]))
-        firsts, seconds = map(list, zip(*pairs, strict=True))
-        return WorstTries(
-            [tries.row for tries in group],
-            said.take(seconds),
-            said.take(firsts),
-            [(records[first], records[second]) for first, second in pairs],
-            [{checksum(records[own[0]])} for own in places],
-        )
-
-    def _curve(self, number: int, swept: list[tuple[float, Floats, Floats]]) -> pd.DataFrame:
-        """Return the mean score at each point that all sweeps share, and the sweep of the row that falls most."""
-        _, values, scores = zip(*swept, strict=True)
-        every = pd.Series(np.concatenate(scores), np.concatenate(values))
-        _, *worst = max(swept, key=lambda sweep: sweep[0])
-        lines = {
-            "mean": every[every.index.isin(self._grids[number])].groupby(level=0).mean(),
-            "worst row": pd.Series(worst[1], worst[0]),
-        }
-        term: Any = self._compiled.terms[number][0]
-        return (
-            pd.concat(lines, names=["line", "value"])
-            .reset_index(name="score")
-            .assign(
-                rule=self._source.rules[number].name,
-                field=str(self._maker.sweeps[number].field),
-                score_of=score_name(self._compiled.space, term.atoms),
-            )[["rule", "field", "score_of", "line", "value", "score"]]
-        )
+    def _before(self, rule_index: int, rows: Rows, answers: Answers, lines: Ints, owners: Ints) -> Any:
+        """Return the real row's prediction for each line, where the rule or the examples need it."""
+        paired = self._rules.compiled.paired[rule_index]
+        if not (paired or self._evidence.worst.count):
+            return None
+        if not paired and answers.marks is not None:  # its positions need not be the row's
+            return answers.said.take(lines)
+        real = self._subject.answers(rows)
+        return real.said.take(real.first_lines(owners) + answers.origins(lines))

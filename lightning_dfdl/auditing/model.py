@@ -1,47 +1,49 @@
 """Auditing a model: its predictions on real rows, and on each rule's counterfactuals."""
 
-import dataclasses
-import math
+import hashlib
+import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from torch import nn
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import IterableDataset, Subset
 
+from lightning_dfdl._files import named_with_digest
 from lightning_dfdl._namespaces import DATA_MODULES
-from lightning_dfdl.auditing.bounds import check_confidence
-from lightning_dfdl.auditing.calling import Caller, evaluating
 from lightning_dfdl.auditing.certified import certify_adherence, check_certifiable, summarize_adherence
 from lightning_dfdl.auditing.coverage import aligned
-from lightning_dfdl.auditing.evidence import Evidence, rows_at_once
-from lightning_dfdl.auditing.hunting import ROWS_WORTH_A_BAR, Hunt, batches
-from lightning_dfdl.auditing.positions import PositionEvidence, PositionHunt, PositionRun
+from lightning_dfdl.auditing.loaders import Caller, LoaderSubject
 from lightning_dfdl.auditing.result import Audit
-from lightning_dfdl.core.containers import leaves, shallow
+from lightning_dfdl.auditing.running import Options, grouping, names_fields, run
+from lightning_dfdl.auditing.subjects import TableSubject
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.core.outputs import OutputReader
 from lightning_dfdl.core.pooling import Pooling, check_pooling
-from lightning_dfdl.data.loading import check_loader, listed_samples
-from lightning_dfdl.data.records import Records
-from lightning_dfdl.data.samples import SampleFormat, Selector, check_order
+from lightning_dfdl.data.loading import check_loader
+from lightning_dfdl.data.samples import SampleFormat, Selector
 from lightning_dfdl.data.sources import Source
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
-from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules.predictions import Bools, Predictions
-from lightning_dfdl.rules.records import read_field
+from lightning_dfdl.frames import Frame, frame_of
+from lightning_dfdl.frames.frame import is_table, split_off
+from lightning_dfdl.predicting.predictors import evaluating, guaranteed_by, predictor_of
+from lightning_dfdl.rules.data_files import DataFile
+from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.rule import swept
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
-from lightning_dfdl.rules.targets import by_name, read_targets
 from lightning_dfdl.smoothing import Deletion
+from lightning_dfdl.smoothing.fingerprints import combine, weights_digest
 from lightning_dfdl.smoothing.settings import checked_noise
 from lightning_dfdl.training.datamodule import augmenter_of
 from lightning_dfdl.training.patching.forwarding import own_hook
 
-_BYTES_AT_ONCE = 2**26  # of the records that wait to be counted, which may be images
 _DRAW_FROM_ALL_ROWS = (torch_data.RandomSampler, torch_data.WeightedRandomSampler, torch_data.DistributedSampler)
 
 
@@ -74,23 +76,26 @@ def audit(
         model: An ``nn.Module``, which runs on its own device, or a function. From a batch's inputs it returns
             (rows, labels) scores, one column for two labels or a regression, or (rows,) labels. A tagger or a
             segmenter returns them for each position, and a row then counts by the share of its positions that obey.
-        loader: A DataLoader, or a LightningDataModule that is set up, whose validation loader and hooks are used.
-            A ``RuleAugmentDataModule`` also supplies its ``inputs``, ``target``, ``records`` and encoder.
+            With a table, also a fitted estimator or Pipeline, XGBoost, LightGBM, or the path of an ONNX file.
+        loader: A table (pandas, polars, Arrow, or the path of a file), a DataLoader, or a LightningDataModule that is
+            set up, whose validation loader and hooks are used. A ``RuleAugmentDataModule`` also supplies its
+            ``inputs``, ``target``, ``records`` and encoder.
         rules: The rules.
         forward: ``fn(model, batch)`` that returns the outputs. By default the model is called on the inputs.
         inputs: As for ``RuleAugmentDataModule``.
-        target: As for ``RuleAugmentDataModule``. A sample's target may be -1 where it has no label.
+        target: A table's column of true labels, which the model does not get. For a loader, as for
+            ``RuleAugmentDataModule``. A target may be -1 where there is no label.
         records: The raw rows that rules read, in the data set's order: a list, a DataFrame or a Hugging Face data
             set. For a data module, also ``{"val": rows}``.
         encode: Turns a new record into a sample's inputs.
         encode_batch: The same for many records at once: a fitted scikit-learn transformer, or a function.
         pooling: For per-token outputs, as in ``DomainFaithfulCallback``.
         seed: Fixes the counterfactuals.
-        by: Subgroups: a field of the records, a function of a record, or one value per row.
+        by: Subgroups: a field of the records, a list of fields, a function of a record, or one value per row.
         confidence: The level of each rule's two-sided bounds.
         counterfactuals: The most rows from which each rule makes counterfactuals.
         hardest: How many counterfactuals to try for each of those rows, which obeys only if all do. A direction's
-            sweep gains this many points.
+            sweep gains this many points, and a range is tried at least at its edge, in the data and past it.
         examples: How many of the worst raw rows, and of the worst pairs of a row and its edit, to keep for each rule.
         guard: Also measure how often ``Guard(rules)`` would step in on the real rows, and the task's figures then.
         sigma: Also certify adherence under this much noise, as ``certify_adherence`` does.
@@ -98,6 +103,7 @@ def audit(
         certify_kwargs: Further arguments of ``certify``, such as ``n``.
 
     >>> import torch
+    >>> from torch.utils.data import DataLoader
     >>> from lightning_dfdl.rules import Always, Increasing, Rule
     >>> rules = RuleSet([Rule("up", Always(), Increasing("risk", field=0))], labels=["safe", "risk"])
     >>> loader = DataLoader(torch.tensor([[0.0, 1.0], [1.0, 2.0], [2.0, -1.0], [3.0, 1.5]]), batch_size=2)
@@ -106,14 +112,25 @@ def audit(
     """
     check_rules(rules)
     check_pooling(rules, pooling)
-    check_confidence(confidence)
-    if counterfactuals < 0 or examples < 0 or seed < 0:
-        raise SetupError("counterfactuals, examples and seed must be 0 or more. Correct the negative one.")
-    check_count("hardest", hardest, 1)
+    options = Options(confidence, examples, guard, counterfactuals, check_count("hardest", hardest, 1), seed)
+    if isinstance(loader, str | PathLike) or is_table(loader):
+        unused = {
+            "forward": forward,
+            "inputs": inputs,
+            "records": records,
+            "pooling": pooling,
+            "sigma": sigma,
+            "noise": noise,
+        }
+        if given := [name for name, value in unused.items() if value is not None]:
+            raise SetupError(f"{given[0]}= is for a DataLoader, and this is a table. Leave it out, or pass a loader.")
+        form = SampleFormat(None, None, encode, encode_batch)
+        encoder = form.encode_batch if encode is None else partial(_one_by_one, encode)
+        return _of_table(model, loader, rules, target, encoder, by, options)
     owner = loader if isinstance(loader, DATA_MODULES) else None
     if augmenter := augmenter_of(owner):
-        own, given = augmenter.arguments, {"inputs": inputs, "target": target, "records": records}
-        inputs, target, records = (own[name] if value is None else value for name, value in given.items())
+        own, passed = augmenter.arguments, {"inputs": inputs, "target": target, "records": records}
+        inputs, target, records = (own[name] if value is None else value for name, value in passed.items())
         if encode is None and encode_batch is None:
             encode, encode_batch = own["encode"], own["encode_batch"]
     samples = SampleFormat(inputs, target, encode, encode_batch, needs_target=False)
@@ -131,34 +148,80 @@ def audit(
         loader = _validation_loader(owner) if owner is not None else loader
         dataset, records, by = _rows_of(loader, _one_split(records, of_module=owner is not None), by)
         source = Source(rules, dataset, "audited", samples, records)
-        assert source.index is not None
-        run, evidence = _Run(source, loader, caller), Evidence(rules, len(dataset), examples, guard)
-        if source.by_position and pooling is None:
-            if certifies or guard:
-                asked = "guard" if guard else "sigma" if sigma is not None else "noise"
-                raise SetupError(f"{asked}= needs one answer a row, and not one a position. Leave it out.")
-            evidence = PositionEvidence(rules, len(dataset), examples, guard)
-            each = PositionRun(source, loader.collate_fn, run.size, caller)
-            present = each.on_real_rows(evidence, run.samples(), by)
-            hunt: Hunt = PositionHunt(source, each, run.size, evidence, hardest, seed)
-        else:
-            present = run.on_real_rows(evidence, by)
-            size = run.size if encode_batch is None else max(run.size, rows_at_once(reader.space))
-            hunt = Hunt(source, run.predict, size, evidence, hardest, seed)
-        curves = hunt.run(present, counterfactuals)
-        if doubt := reader.doubt(term for terms in rules.compiled.terms for term in terms):
-            warnings.warn(doubt, DFDLWarning, stacklevel=2)
-        result = evidence.audit(confidence, source.index.overruled, reader.doubt)
+        if (by_position := source.by_position and pooling is None) and (certifies or guard):
+            asked = "guard" if guard else "sigma" if sigma is not None else "noise"
+            raise SetupError(f"{asked}= needs one answer a row, and not one a position. Leave it out.")
+        subject = LoaderSubject(source, loader, caller, by_position=by_position)
+        options = replace(options, guaranteed=guaranteed_by(model, rules) if forward is None else {})
+        result = run(subject, options, grouping(by, len(dataset), ()), reader.doubt)
         if result.examples is not None and isinstance(dataset, Subset) and dataset is not loader.dataset:
             result.examples["row"] = result.examples["row"].map(dataset.indices.__getitem__)
-        certified = None
         if certifies:
-            options = {"inputs": inputs, "target": target, "records": records, "pooling": pooling, "seed": seed}
+            shared = {"inputs": inputs, "target": target, "records": records, "pooling": pooling, "seed": seed}
             rows = certify_adherence(
-                model, dataset, rules, sigma=sigma, noise=noise, **{**options, **(certify_kwargs or {})}
+                model, dataset, rules, sigma=sigma, noise=noise, **{**shared, **(certify_kwargs or {})}
             )
-            certified = summarize_adherence(rows, rules, sigma, noise)
-    return dataclasses.replace(result, certified=certified, curves=curves, hardest=hardest)
+            result = replace(result, certified=summarize_adherence(rows, rules, sigma, noise))
+    return _finished(result, model, {"data": type(loader.dataset).__name__}, rules, reader)
+
+
+def _one_by_one(encode: Callable[[Any], Any], table: Any) -> list[Any]:
+    return list(map(encode, frame_of(table).records()))
+
+
+def _of_table(model: Any, table: Any, rules: RuleSet, target: Any, encoder: Any, by: Any, options: Options) -> Audit:
+    check_whole_rows(rules, "an audit of a table", "Pass a DataLoader.")
+    data, numbers, labels = {"data": type(table).__name__}, None, None
+    if isinstance(table, str | PathLike):
+        data, file = named_with_digest("data", table), DataFile(table, rules, [target])
+        aside = [] if target is None else [file.table.place(target)]
+        table, numbers = file.frame(rules.missing, aside=aside), file.table.numbers
+    if by is not None and target in (by if isinstance(by, list | tuple) else [by] * isinstance(by, str)):
+        raise SetupError(f"by= names the target, {target!r}, which is taken off the table. Pass its values instead.")
+    if target is not None:
+        table, labels = split_off(table, target)
+    return audit_table(
+        model, rules.compiled.conditions.frame(table), rules, labels, numbers, encoder, by, options, data
+    )
+
+
+def audit_table(
+    model: Any,
+    frame: Frame,
+    rules: RuleSet,
+    labels: Any,
+    numbers: Sequence[int] | None,
+    encoder: Any,
+    by: Any,
+    options: Options,
+    data: Mapping[str, str],
+) -> Audit:
+    """Audit a model on a frame, given its labels, its rows' numbers in a file, and what to record of the data."""
+    predictor = predictor_of(model, rules.compiled.space, encoder)
+    with own_randomness(), evaluating(predictor.model):
+        subject = TableSubject(rules, frame, predictor, labels, numbers)
+        options = replace(options, guaranteed=predictor.guaranteed(rules))
+        result = run(subject, options, grouping(by, len(frame), frame.names), predictor.reader.doubt)
+    return _finished(result, model.model if model is predictor else model, data, rules, predictor.reader)
+
+
+def _finished(result: Audit, model: Any, data: Mapping[str, str], rules: RuleSet, reader: OutputReader) -> Audit:
+    if doubt := reader.doubt(term for terms in rules.compiled.terms for term in terms):
+        warnings.warn(doubt, DFDLWarning, stacklevel=3)
+    return replace(result, record={**_named(model), "data": "", **result.record, **data})
+
+
+def _named(model: Any) -> dict[str, str]:
+    """Return a model's name and, unless it is a function or cannot be pickled, a digest of what it has learned."""
+    if isinstance(model, str | PathLike):
+        return named_with_digest("model", model)
+    found = {"model": getattr(model, "__qualname__", type(model).__name__)}
+    with suppress(Exception):
+        if isinstance(model, nn.Module):
+            found["model digest"] = combine([weights_digest(model)])[:16]
+        elif not hasattr(model, "__qualname__"):
+            found["model digest"] = hashlib.sha256(pickle.dumps(model)).hexdigest()[:16]
+    return found
 
 
 def _check_smoothable(rules: RuleSet, model: Any, owner: Any, forward: Any) -> None:
@@ -187,93 +250,20 @@ def _one_split(records: Any, *, of_module: bool) -> Any:
     return records["val"] if "val" in records else next(iter(records.values()))
 
 
-def _rows_of(loader: Any, given: Any, by: Any) -> tuple[Any, Records | None, Callable[[int, Any], Any] | None]:
+def _rows_of(loader: Any, records: Any, by: Any) -> tuple[Any, Frame | None, Any]:
     """Return each of the loader's rows once, however it shuffles, repeats or drops them, with its record and group."""
     check_loader(loader)
     dataset: Any = list(loader.dataset) if isinstance(loader.dataset, IterableDataset) else loader.dataset
     if len(dataset) == 0:
         raise DataError("The loader has no rows. Give it at least one.")
-    records = None if given is None else aligned("records", Records.of(given), len(dataset))
-    listed = by is not None and not (callable(by) or isinstance(by, str | int))
-    by = aligned("values of by=", by, len(dataset)) if listed else by
-    rows: Sequence[int] = range(len(dataset))
+    frame = None if records is None else aligned("records", frame_of(records), len(dataset), listed=False)
+    rows = np.arange(len(dataset))
     if dataset is loader.dataset and not isinstance(loader.sampler, _DRAW_FROM_ALL_ROWS):
         drawn = loader.sampler if loader.batch_size else (row for batch in loader.batch_sampler for row in batch)
-        rows = sorted(set(map(int, drawn)))
-    if len(rows) < len(dataset):
-        dataset = Subset(dataset, rows)
-        if records is not None:
-            records = Records(given.iloc[rows] if isinstance(given, pd.DataFrame) else [records[row] for row in rows])
-
-    def group_of(row: int, record: Any) -> Any:
-        return by[rows[row]] if listed else by(record) if callable(by) else read_field(record, by)
-
-    return dataset, records, None if by is None else group_of
-
-
-def _joined(parts: Sequence[Predictions]) -> Predictions:
-    on, scores, valid = (np.concatenate([part[field] for part in parts]) for field in range(3))
-    return Predictions(on, scores, valid, parts[0].kind)
-
-
-class _Run:
-    """Predicts samples in batches as the user's loader would build them."""
-
-    def __init__(self, source: Source, loader: DataLoader[Any], caller: Caller) -> None:
-        self._source, self._loader, self._caller = source, loader, caller
-        self.size = loader.batch_size or len(next(iter(loader.batch_sampler or [[0]])))
-
-    def predict(self, samples: list[Any]) -> Predictions:
-        found, form = [], self._source.samples
-        for some in batches(samples, self.size):
-            batch = self._loader.collate_fn([shallow(sample) for sample in some])
-            if self._loader.collate_fn is not default_collate:
-                check_order(batch, [form.target(sample) for sample in some])
-            found.append(self._caller(batch, len(some)))
-        return _joined(found)
-
-    def samples(self) -> Iterator[dict[int, Any]]:
-        """Yield the samples that the data set has, by their numbers, a batch at a time."""
-        dataset = self._source.dataset
-        listed, count = listed_samples(dataset, self.size, like=self._loader), math.ceil(len(dataset) / self.size)
-        with progress_bar(enabled=len(dataset) >= ROWS_WORTH_A_BAR) as bar:
-            for number, batch in enumerate(bar.track(listed, count, description="Predicting real rows")):
-                if found := {row: sample for row, sample in enumerate(batch, number * self.size) if sample is not None}:
-                    yield found
-
-    def _predicted(self, group_of: Any, keep: bool) -> Iterator[tuple[Predictions, list[tuple[Any, ...]]]]:
-        """Yield each batch's predictions, and each row with its rules, label, group and, to ``keep``, its record."""
-        source = self._source
-        if source.by_position:
-            self._caller.reader.pool.warn()
-        for samples in self.samples():
-            rows = []
-            for row, sample in samples.items():
-                record, label = (
-                    source.record(row, sample),
-                    None if source.by_position else source.samples.target(sample),
-                )
-                group = group_of and group_of(row, record)
-                rows.append((row, source.matches(row, record), label, group, record if keep else None))
-            yield self.predict(list(samples.values())), rows
-
-    def on_real_rows(self, evidence: Evidence, group_of: Any) -> Bools:
-        """Count the real rows, and return which of them the data set has."""
-        space, present = self._source.rules.compiled.space, np.zeros(len(self._source.dataset), dtype=bool)
-        at_once = rows_at_once(space)
-        if evidence.reads_records and self._source.records is None and (sample := self._source.dataset[0]) is not None:
-            held = sum(getattr(leaf, "nbytes", 0) for leaf in leaves(self._source.record(0, sample)))
-            at_once = min(at_once, _BYTES_AT_ONCE // max(held, 1))
-        for some in batches(self._predicted(group_of, evidence.reads_records), at_once // self.size):
-            rows, matched, labels, groups, records = map(
-                list, zip(*(row for _, own in some for row in own), strict=True)
-            )
-            if self._caller.predicts_labels:
-                targets = read_targets(space, by_name(space, labels))
-            else:
-                targets = self._source.read_targets(labels)
-            evidence.add_real(rows, matched, _joined([said for said, _ in some]), targets, group_of and groups, records)
-            present[rows] = True
-        if not present.any():
-            raise DataError("Every sample of the loader is None. Give it at least one row.")
-        return present
+        rows = np.unique(list(map(int, drawn)))
+    if len(rows) == len(dataset):
+        return dataset, frame, by
+    if not (by is None or callable(by) or isinstance(by, str | int) or names_fields(by, len(dataset), ())):
+        values = aligned("values of by=", by, len(dataset))
+        by = [values[row] for row in rows.tolist()]
+    return Subset(dataset, rows.tolist()), None if frame is None else frame.take(rows), by

@@ -5,45 +5,51 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dfdl.auditing.coverage import index_of
-from lightning_dfdl.rules.counterfactuals import Counterfactuals, Pool
+from lightning_dfdl.drawing.choosing import Chooser, Pool
+from lightning_dfdl.drawing.index import RowIndex
+from lightning_dfdl.drawing.maker import Maker, Request, Tries
+from lightning_dfdl.frames import Frame
+from lightning_dfdl.rules.binding import named_rows
+from lightning_dfdl.rules.draws import Draws
+from lightning_dfdl.rules.predictions import Ints
 from lightning_dfdl.rules.ruleset import RuleSet
 
 _TRIES_PER_EXAMPLE = 20
-SWEEP_POINTS = 17
 
 
 class Sampler:
-    """Makes counterfactuals of a table's rows, as training does."""
+    """Makes counterfactuals of a table's rows as training does, but keeps those on which a higher level stands."""
 
-    def __init__(self, rules: RuleSet, records: Sequence[Any], row_numbers: Sequence[int], seed: int) -> None:
-        self._records, self._row_numbers, self._seed = records, row_numbers, seed
-        self._index = index_of(rules, records, row_numbers)
-        self._drawing = Counterfactuals(rules, [Pool(self._index, lambda row: (records[row], None))], measuring=True)
+    def __init__(self, rules: RuleSet, frame: Frame, row_numbers: Sequence[int], seed: int) -> None:
+        self.frame, self._numbers, self._seed = frame, np.asarray(row_numbers), seed
+        self._index = RowIndex.of_frame(rules, frame, row_numbers)
+        self.maker = Maker(Chooser(rules, [Pool(self._index, lambda row: (frame.record(row),))], measuring=True))
 
-    def _rows(self, number: int) -> Any:
-        if not self._drawing.possible[number]:
-            return []
-        return self._index.rows_by_rule[number] if self._drawing.needs_match[number] else range(len(self._records))
+    def _rows(self, rule_index: int) -> Ints:
+        chooser = self.maker.chooser
+        rows = self._index.rows_by_rule[rule_index] if chooser.needs_match[rule_index] else np.arange(len(self.frame))
+        return rows if chooser.possible[rule_index] else rows[:0]
 
-    def pairs(self, number: int, count: int, tries: int | None = None) -> list[tuple[Any, Any]]:
+    def made(self, rule_index: int, count: int) -> tuple[Frame, Tries]:
+        """Return up to ``count`` rows, and a rule's counterfactuals of them."""
+        rows, rng = self._rows(rule_index), np.random.default_rng([self._seed, rule_index])
+        rows = rng.choice(rows, min(len(rows), count), replace=False)
+        frame, draws = self.frame.take(rows), Draws.of_rows(rows, self._seed, rule_index)
+        request = Request(frame, np.full(len(rows), rule_index), draws, named_rows("data", self._numbers[rows]))
+        return frame, self.maker.make(request, precedence=False)
+
+    def pairs(self, rule_index: int, count: int) -> list[tuple[Any, Any]]:
         """Return up to ``count`` (original, counterfactual) pairs of a rule. A direction gives its sweep's two ends."""
-        rng, rows, pairs = np.random.default_rng([self._seed, number]), self._rows(number), list[tuple[Any, Any]]()
-        for place in rng.choice(len(rows), min(len(rows), tries or count * _TRIES_PER_EXAMPLE), replace=False):
-            record, where = self._records[rows[place]], f"data row {self._row_numbers[rows[place]]}"
-            if number in self._drawing.sweeps:
-                values = self._drawing.sweeps[number].grid(SWEEP_POINTS).tolist()
-                points, stretches = self._drawing.sweep(number, record, values, where)
-                inside = [point for point, stretch in zip(points, stretches, strict=True) if stretch >= 0]
-                pairs += [(inside[0], inside[-1])] if len(inside) > 1 else []
-            elif (made := self._drawing.make(number, record, rng, where)) is not None:
-                pairs.append((record, made.record))
-            if len(pairs) == count:
-                break
-        return pairs
+        frame, tries = self.made(rule_index, count * _TRIES_PER_EXAMPLE)
+        each = {row: np.flatnonzero(tries.rows == row) for row in np.unique(tries.rows)[:count].tolist()}
+        sweeps = self.maker.sweeping[rule_index]
+        return [
+            (tries.frame.record(own[0]) if sweeps else frame.record(row), tries.frame.record(own[-1]))
+            for row, own in each.items()
+        ]
 
-    def why_none(self, number: int) -> str:
+    def why_none(self, rule_index: int) -> str:
         """Return why a rule has no counterfactuals."""
-        if len(self._rows(number)):
+        if len(self._rows(rule_index)):
             return "each was declined, changed nothing, or no longer matched the rule"
         return "no row matches the rule"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -10,20 +11,20 @@ import numpy as np
 import pandas as pd
 
 from lightning_dfdl._files import StrPath, check_version, read_text, write_text
-from lightning_dfdl.auditing.verdicts import DEFAULT_BAR, FAILS, UNMEASURED, verdict_of
+from lightning_dfdl.auditing.verdicts import DEFAULT_BAR, FAILS, UNMEASURED, Bar, verdict_of
 from lightning_dfdl.errors import DataError, SetupError
+from lightning_dfdl.migrations import audits
 from lightning_dfdl.reporting.tables import guard_summary, notebook_html, readable
 from lightning_dfdl.rules.adherence import overall
 
 if TYPE_CHECKING:
     from lightning_dfdl.smoothing import Certificates
 
-FORMAT, VERSION = "lightning-dfdl audit", 2
-_FRAMES = ("table", "by_group", "examples", "certified", "curves", "calibration")
+FORMAT, VERSION = "lightning-dfdl audit", 3
+_FRAMES = ("table", "by_group", "examples", "certified", "curves", "calibration", "branches")
 _FIGURES = ("metrics", "score_metrics", "guarded")
 _MEASURES = [f"{prefix}{name}" for prefix in ("", "counterfactual_") for name in ("adherence", "lower", "upper")]
 _NEEDED = ["rule", "then", "source", "observed", "support", "counterfactuals", "label_agreement", "dropped", *_MEASURES]
-_SINCE_FORMAT_2 = {"level": "should", "target": math.nan, "overruled": 0, "counterfactual_overruled": 0}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +46,8 @@ class Audit:
         hardest: How many counterfactuals each row was tried with.
         guarded: With ``guard=True``, the shares of real rows whose scores or decisions the guard changed, or on which
             it abstained, and the task's figures of its answers.
+        branches: The same table for each branch of the rules whose ``when`` has an ``or``.
+        record: What was audited: the model, the data and the sheet with their digests, the date, the version and seed.
 
     >>> from lightning_dfdl.auditing import audit_predictions
     >>> from lightning_dfdl.rules import Contains, Rule, RuleSet
@@ -67,9 +70,11 @@ class Audit:
     calibration: pd.DataFrame | None = None
     hardest: int = 1
     guarded: Mapping[str, float] = field(default_factory=dict)
+    branches: pd.DataFrame | None = None
+    record: Mapping[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"score_metrics": {}, "guarded": {}} | state)  # a pickle of release 0.1.0 has neither
+        vars(self).update(audits.ATTRIBUTES_ADDED | state)
 
     @property
     def adherence(self) -> float:
@@ -88,7 +93,7 @@ class Audit:
         return f"Audit({len(self.table)} rules on {self.rows:,} rows: {figures})"
 
     def _repr_html_(self) -> str:
-        shown = readable(self._complete())
+        shown = readable(audits.complete(self.table))
         shown.insert(1, "verdict", self.verdicts()["verdict"].to_numpy())
         return notebook_html(f"{self!r} {guard_summary(self.guarded, self.table)}", shown)
 
@@ -111,28 +116,24 @@ class Audit:
         """Return one row per rule."""
         return self.table.copy()
 
-    def _complete(self) -> pd.DataFrame:
-        """Return the table with the columns that format 1 did not have."""
-        table = self.table
-        unpaired = table["then"].str.contains("(?:^| and )unchanged(?: and |$)") & (table["counterfactuals"] == 0)
-        unmeasured = np.where(unpaired, "it compares a row with its counterfactual, and none was predicted", "")
-        added = {**_SINCE_FORMAT_2, "distinct": table["counterfactuals"], "unmeasured": unmeasured}
-        return table.assign(**{name: values for name, values in added.items() if name not in table})
-
     def verdicts(self, min_adherence: float | None = None) -> pd.DataFrame:
         """Return ``rule, level, target, verdict, reason`` for each rule.
 
         A rule "fails" if, on real rows or on counterfactuals, its adherence is under its target, or it has none and
         even its upper bound is under 0.9. It "holds" if its lower bounds reach that bar, and between the two it has
-        "too few rows". It is "not measured" if any part of it was not, and a hint is "only a hint".
+        "too few rows". It is "not measured" if any part of it was not, and a hint is "only a hint". A rule with an
+        ``or`` has the verdict of its worst branch. One that the model proves for all inputs is "guaranteed".
 
         Args:
             min_adherence: Replaces the 0.9. Any rule with a lower bound under it then fails, hints too.
         """
         if min_adherence is not None and not 0 <= min_adherence <= 1:
             raise SetupError(f"The minimum adherence is {min_adherence}. Give a share from 0 to 1, such as 0.9.")
-        table = self._complete()
-        found = [verdict_of(rule, min_adherence) for rule in table.to_dict("records")]
+        table, branches = audits.complete(self.table), defaultdict(list)
+        for branch in () if self.branches is None else self.branches.to_dict("records"):
+            branches[branch["rule"]].append(branch)
+        bar = Bar(min_adherence, self.confidence)
+        found = [verdict_of(rule, branches[rule["rule"]], bar) for rule in table.to_dict("records")]
         return table[["rule", "level", "target"]].assign(verdict=[v for v, _ in found], reason=[r for _, r in found])
 
     def falling_short(self, min_adherence: float) -> dict[str, str]:
@@ -178,6 +179,7 @@ class Audit:
                 confidence=float(stored["confidence"]),
                 rules_hash=str(stored["rules_hash"]),
                 hardest=int(stored.get("hardest", 1)),
+                record={str(key): str(value) for key, value in stored.get("record", {}).items()},
             )
             result.table[_NEEDED]  # raises for a missing column
             result.verdicts()  # and this for one of the wrong type
@@ -205,9 +207,14 @@ class Audit:
         """
         from lightning_dfdl.reporting.html import Measured, write_report
 
-        audits = {"model": self} if before is None else {"before": before, "after": self}
-        measured = {name: Measured(a, a._complete(), a.verdicts(min_adherence)) for name, a in audits.items()}
-        tables = {"by_group": self.by_group, "examples": self.examples, "certified": self.certified}
+        shown = {"model": self} if before is None else {"before": before, "after": self}
+        measured = {name: Measured(a, audits.complete(a.table), a.verdicts(min_adherence)) for name, a in shown.items()}
+        tables = {
+            "by_group": self.by_group,
+            "examples": self.examples,
+            "certified": self.certified,
+            "branches": self.branches,
+        }
         tables = {name: table for name, table in tables.items() if table is not None and len(table)}
         figures = {}
         if self.guarded and self.metrics:

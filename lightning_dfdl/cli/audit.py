@@ -1,10 +1,13 @@
 """``dfdl audit``."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lightning_dfdl._files import named_with_digest
 from lightning_dfdl.cli import options
 from lightning_dfdl.cli.factories import load_factory
 from lightning_dfdl.errors import SetupError
@@ -12,41 +15,25 @@ from lightning_dfdl.reporting.terminal import cell, print_table, printable
 
 if TYPE_CHECKING:
     from lightning_dfdl.auditing import Audit
+    from lightning_dfdl.auditing.running import Options
+    from lightning_dfdl.cli.workspace import Data
+    from lightning_dfdl.rules import RuleSet
 
-_BATCH_SIZE = 64
+_Measuring = partial(options.grouped, options.MEASURING)
+_Loader = partial(options.grouped, "With a DataLoader")
 
 
 def audit(
     file: options.RuleFile,
     data: options.Data = None,
-    prediction: Annotated[
-        list[str] | None,
+    labels: options.Labels = None,
+    model: Annotated[
+        str | None,
         typer.Option(
-            help="The column of predictions, or repeated, one of probabilities per label. Default: 'prediction'."
+            help="An ONNX file, or module:factory of an estimator, a module, or a function of a list of records."
         ),
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(help="module:factory of the model. With --data, it is called on lists of records.")
-    ] = None,
-    loader: Annotated[
-        str | None,
-        typer.Option(help="module:factory of a DataLoader, or of a dict of `audit` arguments with one as 'loader'."),
-    ] = None,
-    labels: options.Labels = None,
-    concept: options.Concepts = None,
-    multilabel: options.Multilabel = False,
-    threshold: Annotated[float, typer.Option(help="The probability over which a label counts as on.")] = 0.5,
-    regression: options.Regression = False,
-    outputs: Annotated[
-        str | None, typer.Option(help="What the model returns, 'logits' or 'probabilities', if it does not show.")
-    ] = None,
-    probabilities: Annotated[bool, typer.Option("--probabilities", help="Short for --outputs probabilities.")] = False,
-    text: options.Input = None,
-    label: options.Label = None,
-    lists: options.Lists = None,
-    encoding: options.Encoding = None,
-    by: Annotated[str | None, typer.Option(help="A column or field whose values are subgroups.")] = None,
-    confidence: Annotated[float, typer.Option(help="The level of each rule's two-sided bounds.")] = 0.95,
+    prediction: options.Predictions = None,
     min_adherence: Annotated[
         float | None,
         typer.Option(
@@ -55,20 +42,40 @@ def audit(
             max=1,
         ),
     ] = None,
-    sigma: Annotated[float | None, typer.Option(help="With --loader, also certify adherence under this noise.")] = None,
-    n: Annotated[int, typer.Option(help="Noisy copies per row for --sigma.")] = 10_000,
-    hardest: Annotated[
-        int, typer.Option(help="With --model, the counterfactuals to try for each row. All have to obey.", min=1)
-    ] = 1,
-    examples: Annotated[int, typer.Option(help="The worst raw rows, and pairs, to keep for each rule.", min=0)] = 0,
-    guard: Annotated[bool, typer.Option("--guard", help="Show how often the guard steps in, and its cost.")] = False,
-    seed: options.Seed = 0,
-    save: Annotated[Path | None, typer.Option(help="Write the result as JSON, for `dfdl report`.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the result as JSON, for `dfdl report`.")] = None,
+    by: Annotated[list[str] | None, _Measuring("A column or field whose values are subgroups. Repeatable.")] = None,
+    examples: Annotated[int, _Measuring("The worst raw rows, and pairs, to keep for each rule.", min=0)] = 0,
+    guard: Annotated[bool, _Measuring("Show how often the guard steps in, and its cost.", "--guard")] = False,
+    hardest: Annotated[
+        int, _Measuring("With --model, the counterfactuals to try for each row. All have to obey.", min=1)
+    ] = 1,
+    confidence: Annotated[float, _Measuring("The level of each rule's two-sided bounds.")] = 0.95,
+    seed: options.Seed = 0,
+    concept: options.Concepts = None,
+    multilabel: options.Multilabel = False,
+    regression: options.Regression = False,
+    threshold: options.Threshold = 0.5,
+    outputs: Annotated[
+        str | None,
+        options.grouped(options.SHEET, "What the model returns, 'logits' or 'probabilities', if it does not show."),
+    ] = None,
+    tab: options.Tab = None,
+    label: options.Label = None,
+    text: options.Input = None,
+    lists: options.Lists = None,
+    missing: options.Missing = None,
+    encoding: options.Encoding = None,
+    loader: Annotated[
+        str | None, _Loader("module:factory of a DataLoader, or of a dict of `audit` arguments with one as 'loader'.")
+    ] = None,
+    sigma: Annotated[float | None, _Loader("Also certify adherence under this noise.")] = None,
+    n: Annotated[int, _Loader("Noisy copies per row for --sigma.")] = 10_000,
 ) -> None:
     """Measure how well a model, or a table of its predictions, follows each rule."""
     from lightning_dfdl import auditing
-    from lightning_dfdl.cli.workspace import open_workspace
+    from lightning_dfdl.auditing.running import Options
+    from lightning_dfdl.cli.workspace import Columns, Sheet, open_workspace
 
     if (
         (data is None) == (loader is None)
@@ -84,41 +91,35 @@ def audit(
         raise SetupError("--model needs --labels, the names of its outputs in order, such as --labels ham,spam.")
     if hardest > 1 and not model:
         raise SetupError("--hardest makes counterfactuals, which a table of predictions cannot answer. Give --model.")
-    if probabilities and outputs not in (None, "probabilities"):
-        raise SetupError(f"--probabilities contradicts --outputs {outputs}. Give one of them.")
-    options.refuse_overwriting([file, data], [save, html])
-    predictions = () if model else prediction or ["prediction"]
-    columns = {"text": text, "label": label, "lists": lists or (), "by": by, "predictions": predictions}
-    space = {
-        "multilabel": multilabel,
-        "threshold": threshold,
-        "outputs": "probabilities" if probabilities else outputs,
-        "regression": regression or None,
-    }
-    rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
-    shared: dict[str, Any] = {"confidence": confidence, "examples": examples, "guard": guard}
-    shared |= {"seed": seed, "hardest": hardest} if model else {}
-    subject, given = (None if factory is None else load_factory(factory) for factory in (model, loader))
+    onnx = Path(model) if model and model.lower().endswith(".onnx") else None
+    options.refuse_overwriting([file, data, onnx], [save, html])
+    sheet = Sheet(file, labels, concept, encoding, tab, multilabel, regression, threshold, outputs, missing)
+    columns = Columns(text, lists, label, () if model else prediction or ["prediction"], by or ())
+    subject = onnx or (model and load_factory(model))
+    reads_tables = isinstance(subject, str | Path) or any(
+        hasattr(subject, own) for own in ("feature_names_in_", "table_columns")
+    )
+    rules, table = open_workspace(sheet, data, columns, bare=not reads_tables)
     with options.warnings_as_notes():
-        if table is None:
-            arguments = {"by": by, "sigma": sigma, "certify_kwargs": {"n": n}, **shared}
+        if table is not None:
+            result = _of_table(
+                subject, table, rules, Options(confidence, examples, guard, 1000 * bool(model), hardest, seed)
+            )
+        else:
+            given = load_factory(str(loader))
+            arguments: dict[str, Any] = {
+                "by": by and (by if by[1:] else by[0]),
+                "sigma": sigma,
+                "certify_kwargs": {"n": n},
+                "seed": seed,
+            }
+            arguments |= {"confidence": confidence, "examples": examples, "guard": guard, "hardest": hardest}
             arguments |= given if isinstance(given, dict) else {"loader": given}
             if "loader" not in arguments:
                 raise SetupError(f"{loader} returned a dict without 'loader'. Put the DataLoader under that key.")
             result = auditing.audit(subject, rules=rules, **arguments)
-        elif model is None:
-            found = table.outcomes(rules.compiled.space)
-            result = auditing.audit_predictions(
-                records=table.records, rules=rules, row_numbers=table.numbers, **found, **shared
-            )
-        else:
-            from torch.utils.data import DataLoader
-
-            found = table.outcomes(rules.compiled.space)
-            rows: Any = list(zip(table.records, found["targets"] or [None] * len(table.records), strict=True))
-            batches = DataLoader(rows, _BATCH_SIZE, collate_fn=lambda pairs: [record for record, _ in pairs])
-            shared |= {"forward": lambda call, records: call(records), "by": found["groups"]}
-            result = auditing.audit(subject, batches, rules, **shared)
+    named = {"model": model} if model and not onnx else {}
+    result = replace(result, record={**result.record, **named, **(named_with_digest("data", data) if data else {})})
     _print(result)
     if result.table["unmeasured"].str.contains("outputs=").any():
         options.note("On the command line, that is --outputs probabilities or --outputs logits.")
@@ -135,6 +136,20 @@ def audit(
         for name, reason in short.items():
             print(printable(f"FAIL {name}: {reason}{against if reason.startswith('lower bound') else ''}"))
         raise typer.Exit(1)
+
+
+def _of_table(model: Any, data: "Data", rules: "RuleSet", settings: "Options") -> "Audit":
+    from lightning_dfdl.auditing import audit_predictions
+
+    found, numbers = data.outcomes.read(rules.compiled.space), data.table.numbers
+    if model is None:
+        shared = {name: getattr(settings, name) for name in ("confidence", "examples", "guard")}
+        return audit_predictions(records=data.frame, rules=rules, row_numbers=numbers, **found, **shared)
+    from lightning_dfdl.auditing.model import audit_table
+    from lightning_dfdl.predicting.predictors import predictor_of
+
+    predictor = predictor_of(model, rules.compiled.space, of_records=True)
+    return audit_table(predictor, data.frame, rules, found["targets"], numbers, None, found["groups"], settings, {})
 
 
 def _print(result: "Audit") -> None:

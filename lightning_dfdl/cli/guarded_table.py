@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dfdl.cli.data import DataTable
-from lightning_dfdl.cli.options import note
-from lightning_dfdl.cli.workspace import OTHER
+from lightning_dfdl.cli.workspace import OTHER, Data
 from lightning_dfdl.errors import DataError, RuleError
 from lightning_dfdl.reporting.terminal import printable
-from lightning_dfdl.rules import OneOf, RuleSet
-from lightning_dfdl.rules.matchers import leaves
+from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.serving import Guard
-from lightning_dfdl.tables.cells import NO_VALUE
 
 _SHOWN = 10
 _NO_PREFERENCE = (
@@ -28,9 +24,9 @@ _NO_PREFERENCE = (
 class GuardedTable:
     """The guard's decisions on a table of probabilities, of values or of labels."""
 
-    def __init__(self, rules: RuleSet, data: DataTable, leave_out: Sequence[str], time_limit: float) -> None:
+    def __init__(self, rules: RuleSet, data: Data, leave_out: Sequence[str], time_limit: float) -> None:
         self._data, self._space = data, rules.compiled.space
-        predictions = data.outcomes(self._space)["predictions"]
+        predictions = data.outcomes.read(self._space)["predictions"]
         first = next((value for value in predictions if value not in (None, [])), "")
         self._scored = not isinstance(first[0] if isinstance(first, list) else first, str)
         self._on_scores = {
@@ -40,9 +36,7 @@ class GuardedTable:
         }
         self._refuse_unenforceable(rules, leave_out)
         guard = Guard(rules, leave_out=leave_out, on_failure="abstain", time_limit=time_limit, precision="float32")
-        if not guard.musts:
-            note("Warning: there is no must to enforce, so nothing changes. Write `must` in the column `level`.")
-        records = _without_marks(data)
+        records = data.frame
         if self._scored:
             scores = [np.full(np.size(first), np.nan) if value is None else np.ravel(value) for value in predictions]
             self._decided = guard.apply(np.array(scores), records, outputs="probabilities")
@@ -80,15 +74,14 @@ class GuardedTable:
             if value is None:
                 logits[row] = np.nan
             else:
-                logits[row, [self._space.atom_ids[name] for name in ([value] if isinstance(value, str) else value)]] = (
-                    30
-                )
+                names = [value] if isinstance(value, str) else value
+                logits[row, [self._space.atom_ids[name] for name in names]] = 30
         return logits
 
     def check(self) -> None:
         """Refuse a table in which some row has no safe answer."""
         if rows := sorted(self._problems):
-            lines = [f"row {self._data.numbers[row]}: {self._problems[row]}" for row in rows[:_SHOWN]]
+            lines = [f"row {self._data.table.numbers[row]}: {self._problems[row]}" for row in rows[:_SHOWN]]
             head = f"{self._data.table.path}: {len(rows):,} of its rows cannot be decided, so nothing was written."
             raise DataError("\n".join([head, *lines, "To give such rows an empty decision, pass --abstain."]))
 
@@ -127,16 +120,3 @@ class GuardedTable:
         counts = Counter(name for names in reasons for name in names).most_common()
         head = f"{len(self._decided):,} rows: {len(reasons):,} changed, {len(self._problems):,} without a decision."
         return "\n".join(map(printable, [head, *(f"  {name}: {count:,}" for name, count in counts), f"Wrote {out}"]))
-
-
-def _without_marks(data: DataTable) -> list[Any]:
-    """Return the records with ``None`` for a cell such as ``NA``, unless a rule names that very text."""
-    listed = (leaf.values for rule in data.stated for leaf in leaves(rule.when) if isinstance(leaf, OneOf))
-    marks = NO_VALUE - {str(value).casefold() for values in listed for value in values}
-
-    def cleaned(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {field: cleaned(own) for field, own in value.items()}
-        return None if isinstance(value, str) and value.casefold() in marks else value
-
-    return [cleaned(record) for record in data.records]

@@ -1,38 +1,59 @@
-"""The options that say what a rule file's labels mean, shared by ``dfdl rules`` and ``dfdl audit``."""
+"""The options that several commands share, and their remarks."""
 
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import printable
 
+SHEET, TABLE, MEASURING = "Reading the rules", "Reading the table", "Measuring"  # the groups of --help
+
 RuleFile = Annotated[Path, typer.Argument(metavar="FILE", help="The rule file: CSV, TSV, XLSX, YAML or JSON.")]
 Labels = Annotated[str | None, typer.Option(help="The model's outputs in order, such as ham,spam.")]
+Data = Annotated[Path | None, typer.Option(help="A table of rows: CSV, TSV, XLSX or Parquet.")]
+Predictions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--prediction",
+        help="The column of predictions, by default 'prediction'. Or one of scores a label: COLUMN or LABEL=COLUMN.",
+    ),
+]
+
+
+def grouped(group: str, words: str, *names: str, **limits: Any) -> Any:
+    """Return an option that ``--help`` shows under a heading, below the common ones."""
+    return typer.Option(*names, help=words, rich_help_panel=group, **limits)
+
+
 Concepts = Annotated[
     list[str] | None,
-    typer.Option("--concept", help="A group of labels, 'name=a,b', or for regression a bin, 'low=0 to 5'. Repeatable."),
+    grouped(SHEET, "A group of labels, 'name=a,b', or for regression a bin, 'low=0 to 5'. Repeatable.", "--concept"),
 ]
-Multilabel = Annotated[bool, typer.Option("--multilabel", help="Each label is an independent yes or no.")]
-Regression = Annotated[bool, typer.Option("--regression", help="The one label is a number, even without bins.")]
-Data = Annotated[Path | None, typer.Option(help="A table of rows: CSV, TSV, XLSX or Parquet.")]
+Multilabel = Annotated[bool, grouped(SHEET, "Each label is an independent yes or no.", "--multilabel")]
+Regression = Annotated[bool, grouped(SHEET, "The labels are numbers, even without bins.", "--regression")]
+Threshold = Annotated[float, grouped(SHEET, "The probability over which a label counts as on.")]
+Tab = Annotated[str | None, grouped(SHEET, "The sheet of a workbook, where several hold rules.", "--sheet")]
 Input = Annotated[
-    str | None, typer.Option("--input", help="The column for rules with no field. Default: 'text', or the only one.")
+    str | None, grouped(TABLE, "The column for rules with no field. Default: 'text', or the only one.", "--input")
 ]
-Label = Annotated[str | None, typer.Option("--label", help="The column of true labels. Default: 'label', if present.")]
+Label = Annotated[
+    str | None, grouped(TABLE, "The column of true labels. Default: 'label', if present.", "--label", "--target")
+]
 Lists = Annotated[
     list[str] | None,
-    typer.Option("--list", help="A column whose cells list several codes, with spaces or commas between. Repeatable."),
+    grouped(TABLE, "A column whose cells list several codes, with spaces or commas between. Repeatable.", "--list"),
 ]
+Missing = Annotated[list[str] | None, grouped(TABLE, "A cell that stands for no value, such as -999. Repeatable.")]
 Encoding = Annotated[
-    str | None, typer.Option(help="The encoding of the text files that are not Unicode, such as cp1251 or shift_jis.")
+    str | None, grouped(TABLE, "The encoding of the text files that are not Unicode, such as cp1251 or shift_jis.")
 ]
-Seed = Annotated[int, typer.Option(help="Seed of the counterfactuals.", min=0)]
+Seed = Annotated[int, grouped(MEASURING, "Seed of the counterfactuals.", min=0)]
 
 
 def note(message: object) -> None:

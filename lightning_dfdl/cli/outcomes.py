@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from lightning_dfdl.cli.options import note
 from lightning_dfdl.errors import DataError, suggester
+from lightning_dfdl.predicting.names import ScoreColumns, names_a_label
 from lightning_dfdl.rules.files import split_list
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.tables import Table
@@ -20,46 +23,61 @@ _PRINTED = re.compile(r"[\[{(<].*|[\w.]+\(.*\)|(?i:\w*(error|exception)\b.*)", r
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 
+def column_of(prediction: str) -> str:
+    """Return the column in ``--prediction COLUMN`` or ``--prediction LABEL=COLUMN``."""
+    return prediction.partition("=")[2].strip() or prediction
+
+
 class Outcomes:
-    """What a table says of each row, beside its record.
+    """What a table says of each row, beside its record. ``label`` is ``False`` for a command that reads no labels.
 
     Attributes:
         places: The columns of labels and predictions.
+        by: Those of the groups.
     """
 
-    def __init__(self, table: Table, label: str | None, predictions: Sequence[str], by: str | None) -> None:
+    def __init__(
+        self, table: Table, label: str | Literal[False] | None, predictions: Sequence[str], by: Sequence[str]
+    ) -> None:
         self._table = table
-        self._label = table.sheet.find(label or "label")
-        self._predictions = [table.place(name) for name in predictions]
-        self.by = None if by is None else table.place(by)
+        self._label = None if label is False else table.sheet.find(label or "label")
+        whole = [table.name(name) is not None for name in predictions]
+        self._predictions = [
+            table.place(name if own else column_of(name)) for name, own in zip(predictions, whole, strict=True)
+        ]
+        self._names = [
+            table.columns[place] if own else name.partition("=")[0].strip()
+            for name, place, own in zip(predictions, self._predictions, whole, strict=True)
+        ]
+        self.by = list(map(table.place, by))
         self.places = [place for place in (self._label, *self._predictions) if place is not None]
 
-    def label_names(self, multilabel: bool, named: Collection[str]) -> list[set[str]]:
+    def label_names(self, multilabel: bool, named: Collection[str]) -> tuple[set[str], set[str]]:
         """Return the labels in the column of labels and in that of predictions, given those that the rules name."""
         if len(self._predictions) > 1:
-            return [set(_without_affixes([self._table.columns[place] for place in self._predictions], named))]
-        found, trusted = [], set(named)
-        for place in self.places:
-            cells = set(self._table.texts(place))
-            names = {name for text in cells for name in _names_in(text, multilabel)} - {""}
-            if place == self._label:  # among true labels, "None" is a class, as in a grade of severity
-                trusted |= {name for name in names if name.casefold() not in NO_VALUE}
-            found.append({name for name in names if name in trusted or not _is_junk(name)})
-        return found
+            return (names := set(_without_affixes(self._names, named))), names
+
+        def held(place: int | None) -> set[str]:
+            cells = () if place is None else set(self._table.texts(place))
+            return {name for text in cells for name in _names_in(text, multilabel)} - {""}
+
+        true, predicted = held(self._label), held(next(iter(self._predictions), None))
+        trusted = {*named, *(name for name in true if name.casefold() not in NO_VALUE)}  # "None" may be a grade
+        true, predicted = ({name for name in own if name in trusted or not _is_junk(name)} for own in (true, predicted))
+        return true, predicted
 
     def read(self, space: OutputSpace) -> dict[str, Any]:
         """Return the ``targets``, ``predictions`` and ``groups``, each ``None`` where the table has none."""
         table, found = self._table, dict[str, Any].fromkeys(("targets", "predictions", "groups"))
         if self._label is not None:
             found["targets"] = table.cells(self._label, self._reader(space, predicted=False), ["date"])
-        if len(self._predictions) == 1 and space.binary and self._holds_scores(self._predictions[0], space):
-            found["predictions"] = table.cells(self._predictions[0], partial(self._score, space))
-        elif len(self._predictions) == 1:
-            found["predictions"] = table.cells(self._predictions[0], self._reader(space, predicted=True), ["date"])
-        elif self._predictions:
+        if len(self._predictions) > 1 or (self._predictions and space.binary and self._holds_scores(space)):
             found["predictions"] = self._scores(space)
-        if self.by is not None:
-            found["groups"] = table.cells(self.by, lambda text: text or "(empty)")
+        elif self._predictions:
+            found["predictions"] = table.cells(self._predictions[0], self._reader(space, predicted=True), ["date"])
+        if self.by:
+            groups = (table.cells(place, lambda text: text or "(empty)") for place in self.by)
+            found["groups"] = np.array(list(map(", ".join, zip(*groups, strict=True))), dtype=object)
         table.check()
         if junk := [table.numbers[row] for row, value in enumerate(found["predictions"] or ()) if value is None]:
             note(f"Warning: {len(junk):,} rows, such as row {junk[0]}, have no prediction. They obey no rule.")
@@ -109,30 +127,27 @@ class Outcomes:
         number = math.nan if not text or text == "none" or _NOTHING.fullmatch(text) else self._table.number(text)
         return number if math.isfinite(number) else None
 
-    def _holds_scores(self, place: int, space: OutputSpace) -> bool:
-        """Return whether a column holds the second of two labels' probability, and not labels."""
+    def _holds_scores(self, space: OutputSpace) -> bool:
+        """Return whether the one column holds a probability of one of two labels, and not labels."""
         try:
-            numbers = {text: self._number(text) for text in set(self._table.texts(place))}
+            numbers = {text: self._number(text) for text in set(self._table.texts(self._predictions[0]))}
         except DataError:
             return False
-        return any(number is not None and number % 1 and text not in space.atoms for text, number in numbers.items())
+        fractions = (number is not None and number % 1 and text not in space.atoms for text, number in numbers.items())
+        return any(fractions) or names_a_label(self._names[0], space)
 
     def _score(self, space: OutputSpace, text: str) -> float | None:
-        number = self._number(text)
-        if number is not None and not 0 <= number <= 1 and not (space.declared and space.outputs == "logits"):
+        number, unbounded = self._number(text), space.regression or (space.declared and space.outputs == "logits")
+        if number is not None and not 0 <= number <= 1 and not unbounded:
             raise DataError(f"{text} is not a probability. Give the model's scores from 0 to 1.")
         return number
 
     def _scores(self, space: OutputSpace) -> list[Any]:
-        if len(self._predictions) != len(space.labels):
-            raise DataError(
-                f"There are {len(self._predictions)} columns of predictions for {len(space.labels)} labels. "
-                "Give one column, or one per label."
-            )
-
-        order = columns_of_labels([self._table.columns[place] for place in self._predictions], space.labels)
-        columns = [self._table.cells(self._predictions[place], partial(self._score, space)) for place in order]
-        return [None if None in row else list(row) for row in zip(*columns, strict=True)]
+        columns = ScoreColumns(self._names, space)
+        values = np.array([self._table.cells(place, partial(self._score, space)) for place in self._predictions], float)
+        values = columns.ordered(values.T, logits=space.declared and space.outputs == "logits")
+        rows = values.tolist() if values.shape[1] > 1 else values[:, 0].tolist()
+        return [None if junk else row for row, junk in zip(rows, np.isnan(values.sum(axis=1)), strict=True)]
 
 
 def _is_junk(name: str) -> bool:
@@ -163,46 +178,3 @@ def _shared_words(names: list[str]) -> int:
     """Return the length of the whole words, with their separators, that all the names start with."""
     ends = (found.end() for found in re.finditer(r"[\W_]", names[0]))
     return max((end for end in ends if all(name.startswith(names[0][:end]) for name in names)), default=0)
-
-
-def columns_of_labels(columns: Sequence[str], labels: Sequence[str]) -> list[int]:
-    """Return the place of each label's column of probabilities: by name, by number, or else in order.
-
-    >>> columns_of_labels(["p_spam", "p_ham"], ["ham", "spam"]), columns_of_labels(["p1", "p0"], ["ham", "spam"])
-    ([1, 0], [1, 0])
-    """
-    if len(set(columns)) < len(columns):
-        raise DataError("One column of predictions is named twice. Give one column per label.")
-    counted = [[str(number + first) for number in range(len(labels))] for first in (0, 1)]
-    for spelt in (str, key):
-        places = {spelt(column): place for place, column in enumerate(columns)}
-        for names in ([spelt(name) for name in names] for names in (labels, *counted)):
-            for found in (found for column in places for found in re.finditer(re.escape(names[0]), column)):
-                before, after = found.string[: found.start()], found.string[found.end() :]
-                order = [places.get(before + name + after, -1) for name in names]
-                if sorted(order) == list(range(len(labels))):
-                    return order
-    return _by_any_mention(columns, labels)
-
-
-def _by_any_mention(columns: Sequence[str], labels: Sequence[str]) -> list[int]:
-    def spaced(name: str) -> str:
-        pieces = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-        return f" {' '.join(pieces)} "
-
-    phrases, claimed = [spaced(label) for label in labels], dict[int, int]()
-    for place, column in enumerate(map(spaced, columns)):
-        if mentioned := [number for number, phrase in enumerate(phrases) if phrase in column]:
-            claimed[place] = max(mentioned, key=lambda number: len(phrases[number]))
-    order = {label: place for place, label in claimed.items()}
-    left = [place for place in range(len(columns)) if place not in claimed]
-    if len(order) < len(claimed) or (len(left) > 1 and any(place != label for place, label in claimed.items())):
-        raise DataError(
-            f"The columns {list(columns[:12])} cannot each be tied to one of the labels {list(labels[:12])}. "
-            f"Name each column after its label, as in p_{labels[0]}."
-        )
-    found = [order[number] if number in order else left.pop(0) for number in range(len(labels))]
-    if len(claimed) < len(columns):
-        pairs = ", ".join(f"{columns[place]} for {label}" for place, label in zip(found[:12], labels, strict=False))
-        note(f"Warning: not every column of predictions names its label, so they were taken as {pairs}.")
-    return found

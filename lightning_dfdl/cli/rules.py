@@ -33,7 +33,7 @@ def init(
     if len(names) < 2:
         raise SetupError("--labels needs two or more names, such as approve,decline. For a regression, leave it out.")
     answers = [*names[:500], *(f"never {name}" for name in names[:500]), "unchanged", "unchanged within 1%"]
-    write_rules(file, starter_rules(*names[:2]), version=2, further_sheets={"help": HELP}, menus={"then": answers})
+    write_rules(file, starter_rules(*names[:2]), further_sheets={"help": HELP}, menus={"then": answers})
     print(printable(f"Wrote {file}. Replace its rules with yours, then check it with `dfdl rules check`."))
 
 
@@ -46,13 +46,14 @@ def upgrade(
     labels: options.Labels = None,
     concept: options.Concepts = None,
     multilabel: options.Multilabel = False,
+    tab: options.Tab = None,
     encoding: options.Encoding = None,
 ) -> None:
     """Convert a rule file of format 1 to format 2. The rules keep their meaning and their fingerprint."""
-    from lightning_dfdl.cli.workspace import open_rules
+    from lightning_dfdl.cli.workspace import Sheet
     from lightning_dfdl.rules.files import SUFFIXES, write_upgraded
 
-    found = open_rules(file, labels, concept, multilabel=multilabel, encoding=encoding)
+    found = Sheet(file, labels, concept, encoding, tab, multilabel).opened()
     if found.version != 1:
         raise DataError(f"{file} is in format {found.version} already. Use it as it is.")
     suffix = file.suffix if file.suffix.lower() in SUFFIXES else ".xlsx" if file.suffix.lower() == ".xlsm" else ".csv"
@@ -71,9 +72,11 @@ def check(
     concept: options.Concepts = None,
     multilabel: options.Multilabel = False,
     regression: options.Regression = False,
+    tab: options.Tab = None,
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
+    missing: options.Missing = None,
     encoding: options.Encoding = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -82,12 +85,11 @@ def check(
     With --data, also show each rule's coverage, the labels' verdict, and conflicts on rows and on counterfactuals.
     """
     from lightning_dfdl.cli import checking
-    from lightning_dfdl.cli.workspace import open_workspace
+    from lightning_dfdl.cli.workspace import Columns, Sheet, open_workspace
 
-    columns = {"text": text, "label": label, "lists": lists or ()}
-    space: dict[str, Any] = {"multilabel": multilabel, "regression": regression or None}
-    rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
-    checking.read_back(rules, table)
+    sheet = Sheet(file, labels, concept, encoding, tab, multilabel, regression, missing=missing)
+    rules, table = open_workspace(sheet, data, Columns(text, lists, label))
+    checking.read_back(rules)
     checking.refuse_the_impossible(rules)
     warnings, refuted = (
         (checking.check_alone(rules), 0) if table is None else checking.check_against(rules, table, seed)
@@ -102,7 +104,7 @@ def _shown(record: Any, other: Any, fields: Any) -> str:
     if not isinstance(record, dict):
         return str(record)
     differing = [name for name, value in record.items() if _value(value) != _value(other[name])]
-    names = differing if differing and fields.keys() >= set(differing) else [name for name in record if name in fields]
+    names = differing if differing and fields >= set(differing) else [name for name in record if name in fields]
     return "; ".join(f"{name}: {_value(record[name])}" for name in names or record)
 
 
@@ -121,9 +123,11 @@ def preview(
     concept: options.Concepts = None,
     multilabel: options.Multilabel = False,
     regression: options.Regression = False,
+    tab: options.Tab = None,
     text: options.Input = None,
     label: options.Label = None,
     lists: options.Lists = None,
+    missing: options.Missing = None,
     encoding: options.Encoding = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -131,18 +135,20 @@ def preview(
     import pandas as pd
 
     from lightning_dfdl.auditing.preview import Sampler
-    from lightning_dfdl.cli.data import readers_of
-    from lightning_dfdl.cli.workspace import open_workspace
+    from lightning_dfdl.cli.workspace import Columns, Sheet, open_workspace
     from lightning_dfdl.rules.consequences import describe_all
+    from lightning_dfdl.rules.data_files import readers_of
     from lightning_dfdl.rules.rule import parts
 
-    columns = {"text": text, "label": label, "lists": lists or ()}
-    space: dict[str, Any] = {"multilabel": multilabel, "regression": regression or None}
-    rules, table = open_workspace(file, labels, concept, data, columns=columns, encoding=encoding, **space)
+    sheet = Sheet(file, labels, concept, encoding, tab, multilabel, regression, missing=missing)
+    rules, table = open_workspace(sheet, data, Columns(text, lists, label))
     assert table is not None
-    sampler, shown = Sampler(rules, table.records, table.numbers, seed), []
+    sampler, shown = Sampler(rules, table.frame, table.table.numbers, seed), []
     for number, rule in enumerate(rules):
-        fields, demand = dict(readers_of(rule)), describe_all(parts(rule), rules.compiled.space.regression)
+        fields, demand = (
+            {table.frame.name_of(field) for field, _ in readers_of(rule)},
+            describe_all(parts(rule), rules.compiled.space.regression),
+        )
         cells = [(_shown(old, new, fields), _shown(new, old, fields)) for old, new in sampler.pairs(number, count)]
         shown += [(rule.name, *pair, demand) for pair in cells or [("", f"(none: {sampler.why_none(number)})")]]
     print_table(pd.DataFrame(shown, columns=["rule", "original", "counterfactual", "should be"]))

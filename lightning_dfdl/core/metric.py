@@ -12,8 +12,8 @@ from lightning_dfdl.core.outputs import OutputReader, scores_in
 from lightning_dfdl.core.pooling import Pooling
 from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.errors import DFDLWarning, SetupError
+from lightning_dfdl.migrations.pickles import counted_by, settings_of
 from lightning_dfdl.rules.adherence import PARTS, Tally, overall
-from lightning_dfdl.rules.old_pickles import counted_by, settings_of
 from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Floats, Predictions
 from lightning_dfdl.rules.ruleset import RuleSet

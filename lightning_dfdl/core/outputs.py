@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -139,6 +139,11 @@ class OutputReader:
         self._known = space.declared or space.regression
         self._width = 0
         self._inside: bool | None = None  # whether every output so far lies in [0, 1]
+
+    @property
+    def kind(self) -> Literal["logits", "probabilities"] | None:
+        """What the outputs are, or ``None`` while nothing has shown it."""
+        return "probabilities" if self.probabilities else "logits" if self._known or self._inside is False else None
 
     def call(self, run: Callable[[], Any], rows: Shape, batch: Any = None) -> Scores:
         """Run the model, and read what it returns. The first run is watched for a final sigmoid or softmax."""

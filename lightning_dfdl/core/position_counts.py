@@ -47,5 +47,5 @@ def counted_on_tries(
     for number, found in seen.items():
         owners, places, obeys = map(np.concatenate, zip(*found, strict=True))
         shares = pd.Series(obeys).groupby([owners, places]).all().groupby(level=0).mean()
-        tally.of_rule(counts, number)[[ROWS, OBEYED]] += len(shares), shares.sum()  # type: ignore[arg-type]
+        tally.of_rule(counts, number)[[ROWS, OBEYED]] += len(shares), shares.sum()
     return counts

@@ -13,22 +13,18 @@ from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import cloned, has_rows, leaves, shallow, to_device
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.data.blending import Collate, blends_rows, collated_apart
-from lightning_dfdl.data.drawing import Drawn, Row, RowDrawer
+from lightning_dfdl.data.drawing import Drawn, Row, draw, draws_of
 from lightning_dfdl.data.marking import Marker
 from lightning_dfdl.data.mixing import drawn_target
 from lightning_dfdl.data.position_batches import MarkedBatch
-from lightning_dfdl.data.records import encoded
 from lightning_dfdl.data.samples import check_order
 from lightning_dfdl.data.sources import Source
-from lightning_dfdl.data.whole import ColumnDrawer, NotWhole
+from lightning_dfdl.drawing.choosing import NO_RULE
+from lightning_dfdl.drawing.maker import Tries
 from lightning_dfdl.errors import DFDLError, SetupError, described
-from lightning_dfdl.rules.columns import Columns
-from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactual, RowRandom
-from lightning_dfdl.rules.predictions import Ints
 
 _BATCHES_CHECKED, _CHECKED_AGAIN_AFTER = 20, 64
 _BATCHES_NOTICED = 4  # those in which a stream may show that it has one label a position
-_ORIGIN = 0x9E3779B97F4A7C15  # sets the rows of the ranks and workers of a stream far apart
 
 
 @dataclass
@@ -66,10 +62,8 @@ class BatchMaker:
 
     def __init__(self, source: Source, collate: Collate, settings: Settings) -> None:
         self.source, self.collate, self._settings = source, collate, settings
-        self._by_row = RowDrawer(source, settings.seed, settings.hardest)
         self._marker = Marker(source.rules, source.samples)
         self.restart()
-        self._mix_random = RowRandom(settings.seed, 3)
         self._wants_before = bool(source.rules.compiled.compares.any()) and not source.measuring
         self._batches, self._blends = 0, False
         self.epoch, self.odds = torch.zeros((), dtype=torch.int64), torch.ones(len(source.rules), dtype=torch.float64)
@@ -77,9 +71,8 @@ class BatchMaker:
     def restart(self) -> None:
         """Take up the source's index."""
         source, settings = self.source, self._settings
-        whole = not (settings.mix or source.by_position) and ColumnDrawer.serves(source)
-        self._by_column = ColumnDrawer(source, settings.seed, settings.hardest) if whole else None
-        self._reach = source.counterfactuals.reach(source.index) if settings.mix and source.index is not None else None
+        self._quick = not settings.mix and source.maker.edits_columns and source.samples.encode is None
+        self._reach = source.chooser.reach(source.index) if settings.mix and source.index is not None else None
 
     def prepare_for_workers(self) -> None:
         """Let workers see each new epoch and its odds, and find out here what each would read all the targets for."""
@@ -94,7 +87,6 @@ class BatchMaker:
         try:
             if self.source.index is None and self._batches <= _BATCHES_NOTICED:
                 self.source.notice([row.sample for row in present])
-                self._by_column = None if self.source.by_position else self._by_column
             if present and self.collate is default_collate and (prepared := self._stacked(rows)):
                 return prepared
             with own_randomness():
@@ -108,53 +100,27 @@ class BatchMaker:
             samples = [replaced.get(id(row), row.sample) for row in rows]
         return Prepared(self.collate(samples), made, notes)
 
-    def _odds(self) -> Any:
-        odds = self.odds.numpy()
-        return odds if odds.max() > 1 else None
-
-    def _draw_columns(self, rows: Sequence[Row], inputs: Any) -> tuple[Drawn, Columns] | None:
-        """Treat the batch as a whole, where the records are a table or the (rows, fields) inputs themselves."""
-        source, numbers = self.source, np.array([row.number + row.origin * _ORIGIN % 2**62 for row in rows])
-        if (
-            source.records is not None
-            and source.records.columns is not None
-            and source.samples.encode_batch is not None
-        ):
-            columns = source.records.columns.take(numbers)
-        elif source.records is None and not source.samples.encodes and _is_table(inputs):
-            columns = Columns(inputs.cpu().numpy())
-        else:
-            self._by_column = None
-        if self._by_column is not None:
-            try:
-                return self._by_column(columns, numbers, int(self.epoch), self._odds())
-            except NotWhole:
-                self._by_column = None
-        return None
-
-    def _inputs_of(self, made: Columns, places: Ints) -> Any:
-        source = self.source
-        if source.records is None:
-            return made.table[places]
-        return encoded(source.samples.encode_batch, source.records.together(made.take(places)), len(places))
+    def _draw(self, rows: Sequence[Row], inputs: Tensor | None = None) -> tuple[Drawn, Tries]:
+        draws = draws_of(rows, self._settings.seed, 2 - self.source.measuring, int(self.epoch))
+        return draw(self.source, rows, draws, self.odds.numpy(), self._settings.hardest, inputs)
 
     def _stacked(self, rows: Sequence[Row]) -> Prepared | None:
         """The quick way: edit the collated inputs, and touch no single sample."""
-        form, first = self.source.samples, rows[0].sample
-        if self._by_column is None or first is None or not form.reads_batches(first):
+        source, form, first = self.source, self.source.samples, rows[0].sample
+        if not self._quick or source.by_position or first is None or not form.reads_batches(first):
             return None
         batch = default_collate([row.sample for row in rows])
         inputs = form.inputs(batch)
-        if not isinstance(inputs, Tensor) or (found := self._draw_columns(rows, inputs)) is None:
+        if not (isinstance(inputs, Tensor) and form.encodes if source.records is not None else _is_table(inputs)):
+            self._quick = False
             return None
-        (drawn, made), count = found, len(rows)
-        if self.source.records is None:
-            tries = to_device(made.table, inputs.device)
-        else:
-            tries = inputs.repeat(drawn.stretches.shape[1], *[1] * (inputs.ndim - 1))
-            if len(places := np.flatnonzero(drawn.stretches.T >= 0)):
-                with own_randomness():
-                    tries[torch.from_numpy(places)] = form.like_inputs(inputs, self._inputs_of(made, places))
+        (drawn, made), count = self._draw(rows, inputs), len(rows)
+        tries = inputs.repeat(drawn.stretches.shape[1], *[1] * (inputs.ndim - 1))
+        if len(made.rows) and form.encodes:
+            with own_randomness():
+                tries[torch.from_numpy(made.places)] = form.like_inputs(inputs, source.encoded(made.frame))
+        elif len(made.rows):
+            tries[torch.from_numpy(made.places)] = to_device(made.frame.native(), inputs.device)
         batches = [form.with_inputs(cloned(batch, inputs), part) for part in tries.split(count)]
         targets = form.target(batch)
         labels = targets.cpu().numpy() if _is_plain(targets) else [form.target(row.sample) for row in rows]
@@ -162,7 +128,7 @@ class BatchMaker:
         return Prepared(batch, self._rule_batch(drawn, batches, before, labels), Notes(drawn))
 
     def _rule_batch(self, drawn: Drawn, batches: list[Any], before: Any, labels: Any) -> RuleBatch:
-        size, rows, riders = len(drawn.rules), drawn.kept, self.source.counterfactuals.riders
+        size, rows, riders = len(drawn.rules), drawn.kept, self.source.chooser.riders
         rules = drawn.rules[rows]
         if riders:
             carrying, riding = np.nonzero(np.ones((size, len(riders))) if drawn.riding is None else drawn.riding)
@@ -175,19 +141,11 @@ class BatchMaker:
 
     def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]], list[list[Any]]]:
         """Return what was drawn, and each try's counterfactuals and samples."""
-        source, samples, found = self.source, [row.sample for row in rows], None
-        if self._by_column is not None:
-            inputs = None if source.records is not None else _stack([source.samples.inputs(s) for s in samples])
-            found = self._draw_columns(rows, inputs)
-        if found is None:
-            drawn, tries = self._by_row(rows, int(self.epoch), self._odds())
-            made = [new for own in tries for new in own]
-        else:
-            drawn, made = found[0], [None] * len(found[1])
-            places = np.flatnonzero(drawn.stretches.T >= 0)
-            for place, inputs in zip(places, self._inputs_of(found[1], places) if len(places) else (), strict=True):
-                made[place] = Counterfactual(None, inputs)
-        edited = source.with_counterfactuals(samples * drawn.stretches.shape[1], made)
+        drawn, tries = self._draw(rows)
+        made: list[Any] = [None] * drawn.stretches.size
+        edited = [row.sample for row in rows] * drawn.stretches.shape[1]
+        for place, new in zip(tries.places.tolist(), self.source.counterfactuals(tries), strict=True):
+            made[place], edited[place] = new, self.source.samples.with_counterfactual(edited[place], new)
         spans = [slice(start, start + len(rows)) for start in range(0, len(edited), len(rows))]
         return drawn, [made[span] for span in spans], [edited[span] for span in spans]
 
@@ -222,8 +180,9 @@ class BatchMaker:
         """Only rows that a rule reaches can be replaced, so each is replaced more often the fewer they are."""
         source, form, mixed = self.source, self.source.samples, {}
         reach = float(np.mean(drawn.rules != NO_RULE)) if self._reach is None else self._reach
+        draws = draws_of(rows, self._settings.seed, 3, int(self.epoch))
         for place in np.flatnonzero(drawn.stretches[:, 0] >= 0).tolist():
-            rng = self._mix_random.at(int(self.epoch), rows[place].number, rows[place].origin)
+            rng = draws.generator(place)
             if not rng.random() * reach < self._settings.mix:
                 continue
             if marked is not None:
@@ -269,13 +228,6 @@ def _is_plain(values: Any) -> bool:
 
 def _is_table(inputs: Any) -> bool:
     return _is_plain(inputs) and inputs.ndim == 2 and not inputs.is_sparse
-
-
-def _stack(inputs: list[Any]) -> Tensor | None:
-    first = inputs[0]
-    numeric = isinstance(first, Tensor) or (isinstance(first, np.ndarray) and first.dtype.kind in "biuf")
-    alike = numeric and first.ndim == 1 and all(getattr(other, "shape", None) == first.shape for other in inputs)
-    return torch.stack([torch.as_tensor(row) for row in inputs]) if alike else None
 
 
 def _stackable(batches: list[Any], rows: int) -> bool:

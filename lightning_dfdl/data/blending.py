@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_dfdl.core.containers import has_rows, leaves, shallow, zipped
 from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.records import same
+from lightning_dfdl.frames.records import same
 
 Collate = Callable[[list[Any]], Any]
 _ROWS = 4

@@ -20,8 +20,8 @@ from lightning_dfdl.data.batches import BatchMaker, Prepared
 from lightning_dfdl.data.drawing import Drawn, Row
 from lightning_dfdl.data.samples import Picker, SampleFormat
 from lightning_dfdl.data.sources import NOT_BY_NUMBER, PLAIN_LOOP
+from lightning_dfdl.drawing.choosing import NO_RULE
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.counterfactuals import NO_RULE
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.rule import Rule
 

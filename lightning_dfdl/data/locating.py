@@ -10,7 +10,8 @@ from torch import Tensor
 from lightning_dfdl.core.containers import leaves
 from lightning_dfdl.core.positions import Layout, Marks
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.positions import Grid, as_array
+from lightning_dfdl.frames.records import as_array
+from lightning_dfdl.rules.positions import Grid
 
 
 def arrays_in(value: Any) -> Iterator[Any]:

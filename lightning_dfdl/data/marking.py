@@ -9,20 +9,19 @@ from lightning_dfdl.core.positions import Layout, Marks
 from lightning_dfdl.data.locating import arrays_in, first_axis, located
 from lightning_dfdl.data.position_targets import TargetReader, grid_of, labelled, moved, numbers_of
 from lightning_dfdl.data.samples import SampleFormat
+from lightning_dfdl.drawing.maker import Counterfactual
 from lightning_dfdl.errors import RuleError, SetupError
-from lightning_dfdl.rules.counterfactuals import Counterfactual
+from lightning_dfdl.frames.records import as_array, same
 from lightning_dfdl.rules.generators import DrawFrom, InsertWord
 from lightning_dfdl.rules.positions import (
     Grid,
     Standing,
-    as_array,
     attention_mask,
     pair_stands_by_position,
     picked_by,
     standing_by_position,
 )
 from lightning_dfdl.rules.predictions import Ints
-from lightning_dfdl.rules.records import same
 from lightning_dfdl.rules.rule import only_paired
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets, dense

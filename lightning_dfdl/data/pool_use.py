@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from lightning_dfdl.rules.counterfactuals import Counterfactuals
-from lightning_dfdl.rules.index import RowIndex
+from lightning_dfdl.drawing.choosing import Chooser
+from lightning_dfdl.drawing.index import RowIndex
 from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.rule import only_paired
 from lightning_dfdl.rules.ruleset import RuleSet
 
 
-def unused_pool(rules: RuleSet, maker: Counterfactuals, training: RowIndex, pool: RowIndex) -> str | None:
+def unused_pool(rules: RuleSet, chooser: Chooser, training: RowIndex, pool: RowIndex) -> str | None:
     """Return a warning if drawing those rules for every row would at least double the use of the pool."""
     limited = np.array([rule.level != "hint" and not only_paired(rule) for rule in rules])
-    limited &= np.array(maker.resamples) & maker.needs_match & maker.drawable
+    limited &= chooser.resamples & chooser.needs_match & chooser.drawable
 
     def rows_of(index: RowIndex, which: Bools) -> int:
         rows, numbers = index.pairs()

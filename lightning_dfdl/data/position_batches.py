@@ -11,8 +11,8 @@ from lightning_dfdl.data.drawing import Drawn, Row
 from lightning_dfdl.data.marking import Marked, Marker
 from lightning_dfdl.data.mixing import drawn_target
 from lightning_dfdl.data.sources import Source
+from lightning_dfdl.drawing.maker import Counterfactual
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.counterfactuals import Counterfactual
 from lightning_dfdl.rules.rule import only_paired
 
 
@@ -38,7 +38,7 @@ class MarkedBatch:
         tries: list[list[Any]],
     ) -> None:
         self._source, self._marker, self._drawn, self._made = source, marker, drawn, made[0]
-        compiled, maker = source.rules.compiled, source.counterfactuals
+        compiled, maker = source.rules.compiled, source.chooser
         self._sees_all = bool(compiled.ranked or maker.riders or compiled.companions or maker.draws_hints)
         marker.standing_at = maker.standing_at if maker.draws_hints else None
         reads_rows = source.measuring or maker.riders or (compiled.ranked and any(map(only_paired, source.rules)))
@@ -56,15 +56,15 @@ class MarkedBatch:
     def _of_try(self, row: Marked, sample: Any, made: Counterfactual | None, number: int) -> Marked:
         if made is None:
             return row
-        place, maker = f"the counterfactual of {row.place}", self._source.counterfactuals
-        matched = maker.standing(made.record, place) if self._sees_all else [number]
+        place, compiled = f"the counterfactual of {row.place}", self._source.rules.compiled
+        matched = compiled.standing(compiled.matches(made.record, place), place) if self._sees_all else [number]
         return self._marker.of_counterfactual(
             row, self._marker.with_target(row, sample, made, number), made, number, matched
         )
 
     def _companions(self, number: int) -> list[int]:
         others = self._source.rules.compiled.companions.get(number, ())
-        return [other for other in others if not self._source.counterfactuals.excused(other)]
+        return [other for other in others if not self._source.chooser.excused(other)]
 
     def mixed(self, place: int, rng: np.random.Generator) -> Any:
         """Return a row's counterfactual as ``mix`` trains on it: with its generator's target, or its rule's label."""

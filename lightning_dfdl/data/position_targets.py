@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.rules.positions import as_array
+from lightning_dfdl.frames.records import as_array
 from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.targets import UNLABELLED, Targets

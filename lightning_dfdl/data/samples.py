@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from lightning_dfdl.core.containers import shallow
+from lightning_dfdl.drawing.maker import Counterfactual
 from lightning_dfdl.errors import DFDLError, RuleError, SetupError
-from lightning_dfdl.rules.counterfactuals import Counterfactual
-from lightning_dfdl.rules.records import read_field, with_field
+from lightning_dfdl.frames.records import read_field, with_field
 
 Getter = Callable[[Any], Any]
 Setter = Callable[[Any, Any], Any]

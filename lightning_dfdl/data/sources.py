@@ -2,29 +2,36 @@
 
 import warnings
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch.utils.data import IterableDataset
 
+from lightning_dfdl.core.containers import leaves
 from lightning_dfdl.core.isolation import own_randomness
-from lightning_dfdl.data.hints import WithHints
 from lightning_dfdl.data.marking import Marker
 from lightning_dfdl.data.pool_use import unused_pool
 from lightning_dfdl.data.position_targets import per_position
-from lightning_dfdl.data.records import Records, checksum, encoded
 from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.data.units import check_units
+from lightning_dfdl.drawing.choosing import Chooser, Pool
+from lightning_dfdl.drawing.hints import WithHints
+from lightning_dfdl.drawing.index import RowIndex, parts_of
+from lightning_dfdl.drawing.maker import Counterfactual, Maker, Tries
+from lightning_dfdl.drawing.probing import check_edits, named
 from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
+from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames.frame import Matrix
+from lightning_dfdl.frames.records import as_array, checksum, copied, same
+from lightning_dfdl.predicting.encoding import encoded
 from lightning_dfdl.reporting.terminal import progress_bar
-from lightning_dfdl.rules.counterfactuals import Counterfactual, Counterfactuals, Pool
-from lightning_dfdl.rules.index import RowIndex
-from lightning_dfdl.rules.positions import as_array
-from lightning_dfdl.rules.predictions import Ints
-from lightning_dfdl.rules.records import copied, same
+from lightning_dfdl.rules.binding import named_rows
+from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets, minus_one_is_a_label, read_targets
 
@@ -35,20 +42,21 @@ NOT_BY_NUMBER = (
 )
 _ROWS_WORTH_A_BAR = 5_000
 _READS_TO_BE_SURE = 16
+_ROWS_AT_ONCE, _BYTES_AT_ONCE, _ROWS_PROBED = 2048, 2**25, 256
 
 
-def _rows(count: int, split: str, progress: bool) -> Iterator[int]:
-    if not progress or count < _ROWS_WORTH_A_BAR:
-        yield from range(count)
-        return
-    with progress_bar() as bar:
-        yield from bar.track(range(count), description=f"Matching rules to {split} rows")
-
-
-def index_rows(rules: RuleSet, read: Callable[[int], Any], count: int, split: str, progress: bool) -> RowIndex:
+def index_rows(rules: RuleSet, parts: Iterable[tuple[Ints, Frame]], count: int, split: str, progress: bool) -> RowIndex:
     """Match every row once. Reading a row may draw random numbers, which must not move the user's streams."""
+
+    def tracked() -> Iterator[tuple[Ints, Frame]]:
+        with progress_bar(enabled=progress and count >= _ROWS_WORTH_A_BAR) as bar:
+            task = bar.add_task(f"Matching rules to {split} rows", total=count)
+            for rows, frame in parts:
+                yield rows, frame
+                bar.advance(task, len(rows))
+
     with own_randomness():
-        return RowIndex(rules, read, _rows(count, split, progress), split)
+        return RowIndex(rules, tracked(), count, split)
 
 
 def _spread(count: int, most: int) -> range:
@@ -59,13 +67,11 @@ class Unlabelled:
     """A pool of records without labels."""
 
     def __init__(self, rules: RuleSet, records: Any, progress: bool) -> None:
-        self._records = Records(records)
-        self.pool = Pool(
-            index_rows(rules, self._records.__getitem__, len(self._records), "unlabelled", progress), self._read
-        )
+        self._frame = frame = rules.compiled.conditions.frame(records)
+        self.pool = Pool(index_rows(rules, parts_of(rules, frame), len(frame), "unlabelled", progress), self._read)
 
     def _read(self, row: int) -> tuple[Any, None]:
-        return self._records[row], None
+        return self._frame.record(row), None
 
 
 class Source:
@@ -74,6 +80,8 @@ class Source:
     A row that is no longer what was indexed, as after a random transform, is matched anew.
 
     Attributes:
+        records: The raw rows, if they were given.
+        reads_rows: Whether drawing has to know which rules each row matches.
         by_position: Whether there is one answer a token, time step or pixel, as a ``where`` or the targets show.
     """
 
@@ -89,7 +97,8 @@ class Source:
         progress: bool = True,
     ) -> None:
         self.rules, self.dataset, self.split, self.samples = rules, dataset, split, samples
-        self.records, self.measuring = Records.of(records), split != "training"
+        self.records = None if records is None else rules.compiled.conditions.frame(records)
+        self.measuring, self._first = split != "training", self.records
         self._unlabelled, self._progress = unlabelled, progress
         self._stream = dataset is None or isinstance(dataset, IterableDataset)
         self.index: RowIndex | None = None
@@ -108,14 +117,19 @@ class Source:
         pools = [self._unlabelled.pool] if self._unlabelled else []
         if not self._stream:
             self._checksums = array("I")
-            self.index = index_rows(self.rules, self._indexed, len(self.dataset), self.split, self._progress)
-            pools.insert(0, Pool(self.index, self._resampled))
-        if self.measuring or not self.rules.compiled.hints.any():
-            self.counterfactuals = Counterfactuals(self.rules, pools, measuring=self.measuring)
-            return
-        self.counterfactuals = WithHints(self.rules, pools, None if self._stream else self.labels_for)
-        if self._progress and (silence := self.counterfactuals.silence()):
-            _warn(silence)
+            parts = self._parts() if self.records is None else parts_of(self.rules, self.records)
+            self.index = index_rows(self.rules, parts, len(self.dataset), self.split, self._progress)
+            pools.insert(0, Pool(self.index, self._resampled, fixed=self.records is not None))
+        compiled = self.rules.compiled
+        if self.measuring or not compiled.hints.any():
+            self.chooser = Chooser(self.rules, pools, measuring=self.measuring)
+        else:
+            self.chooser = WithHints(self.rules, pools, None if self._stream else self.labels_for)
+            if self._progress and (silence := self.chooser.silence()):
+                _warn(silence)
+        self.maker, chooser = Maker(self.chooser), self.chooser
+        local = chooser.draws_hints or bool((chooser.drawable & chooser.needs_match).any())
+        self.reads_rows = self.measuring or compiled.ranked or local
 
     def labels_of(self, rows: Ints) -> Targets:
         """Return some rows' labels, without moving the user's random streams."""
@@ -133,15 +147,49 @@ class Source:
 
     def hint_verdicts(self) -> pd.DataFrame | None:
         """Return what the labels said of each hint, if there are hints."""
-        return self.counterfactuals.to_frame() if isinstance(self.counterfactuals, WithHints) else None
+        return self.chooser.to_frame() if isinstance(self.chooser, WithHints) else None
 
-    def _indexed(self, row: int) -> Any:
+    def _parts(self) -> Iterator[tuple[Ints, Frame]]:
+        """Yield the samples' inputs as records, in parts that stay small even where they are images."""
+        records, size = dict[int, Any](), 0
+        for row in range(count := len(self.dataset)):
+            sample = self._sample(row)
+            record = None if sample is None else self.samples.inputs(sample)
+            self._checksums.append(checksum(record))
+            if sample is not None:
+                records[row], size = (
+                    record,
+                    size + len(self.rules) + sum(getattr(leaf, "nbytes", 0) for leaf in leaves(record)),
+                )
+            if records and (row == count - 1 or len(records) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE):
+                yield np.array(list(records)), self._frame(list(records.values()))
+                records, size = {}, 0
+
+    def _frame(self, records: Any) -> Frame:
+        """Return inputs as a frame. All are read as the first ones were, since a batch may not show a column's type."""
+        records = _as_table(records) if isinstance(records, list) else records
+        if self._first is None or self._stream:
+            frame = self.rules.compiled.conditions.frame(records)
+            self._first = frame.take(np.arange(0))
+            return frame
+        return self._first.with_records(records) if isinstance(records, list) else Matrix(records, self._first.door)
+
+    def frame_of(self, rows: Ints, samples: Iterable[Any], inputs: Any = None) -> Frame:
+        """Return what rules see of some rows, given their samples or their stacked inputs."""
         if self.records is not None:
-            return self.records[row]
-        sample = self._sample(row)
-        record = None if sample is None else self.samples.inputs(sample)
-        self._checksums.append(checksum(record))
-        return RowIndex.ABSENT if sample is None else record
+            return self.records.take(rows)
+        return self._frame(list(map(self.samples.inputs, samples)) if inputs is None else inputs)
+
+    def standing(self, rows: Ints, frame: Frame) -> Bools:
+        """Return (rows, rules): the rules that each row matches, but for those that yield on it."""
+        if self.index is not None and self.records is not None:
+            return self.index.of_rows(rows)
+        quick = isinstance(frame, Matrix) and self.maker.edits_columns  # matching is quicker than checking
+        if self.index is not None and rows.max() < len(self.index) and not quick:
+            records = zip(rows.tolist(), frame.records(), strict=True)
+            if all(self._checksums[row] == checksum(record) for row, record in records):
+                return self.index.of_rows(rows)
+        return self.maker.standing(frame, named_rows(self.split, rows))
 
     def _sample(self, row: int) -> Any:
         try:
@@ -153,7 +201,9 @@ class Source:
 
     def _some_samples(self, most: int) -> dict[int, Any]:
         with own_randomness():
-            found = {} if self._stream else {row: self._sample(row) for row in _spread(len(self.dataset), most)}
+            found = (
+                {} if self._stream or not most else {row: self._sample(row) for row in _spread(len(self.dataset), most)}
+            )
         return {row: sample for row, sample in found.items() if sample is not None}
 
     def _spot_checksums(self) -> dict[int, int]:
@@ -193,8 +243,10 @@ class Source:
             return {}
         if self.samples.encodes and (samples := self._some_samples(8)):
             with own_randomness():
-                made = [Counterfactual(copied(self.records[row])) for row in samples]
-                again = self.with_counterfactuals(list(samples.values()), made)
+                made = [
+                    Counterfactual(None, inputs) for inputs in self.encoded(self.records.take(np.array(list(samples))))
+                ]
+                again = list(map(self.samples.with_counterfactual, samples.values(), made))
             inputs = self.samples.inputs
             if (
                 sum(_alike(inputs(new), inputs(old)) for new, old in zip(again, samples.values(), strict=True))
@@ -237,18 +289,14 @@ class Source:
     def record(self, row: int, sample: Any = None) -> Any:
         """Return what rules see of a row."""
         if self.records is not None:
-            return self.records[row]
+            return self.records.record(row)
         return self.samples.inputs(self.dataset[row] if sample is None else sample)
 
     def matches(self, row: int, record: Any) -> list[int]:
-        """Return the rules that a row matches, but for those that yield on it."""
-        if (
-            self.index is not None
-            and row < len(self.index)
-            and (self.records is not None or self._checksums[row] == checksum(record))
-        ):
-            return self.index.rules_of(row)
-        return self.counterfactuals.standing(record, f"{self.split} row {row}")
+        """Return the rules that one row matches, but for those that yield on it."""
+        rows = np.array([row])
+        frame = self._frame([record]) if self.records is None else self.records.take(rows)
+        return list(np.flatnonzero(self.standing(rows, frame)[0]).tolist())
 
     def _resampled(self, row: int) -> tuple[Any, ...]:
         if (sample := self.dataset[row] if row < len(self.dataset) else None) is None:
@@ -256,17 +304,22 @@ class Source:
         target = self.samples.target(sample) if self.by_position else None
         return self.record(row, sample), self.samples.inputs(sample), target
 
-    def with_counterfactuals(self, samples: Sequence[Any], made: Sequence[Counterfactual | None]) -> list[Any]:
-        """Return the samples, each with its counterfactual's inputs where it has one. ``encode_batch`` runs once."""
-        made, form = list(made), self.samples
-        raw = [(place, new) for place, new in enumerate(made) if new is not None and new.inputs is None]
-        if raw and form.encode_batch is not None:
-            together = (self.records or Records([])).together([new.record for _, new in raw])
-            for (place, new), inputs in zip(raw, encoded(form.encode_batch, together, len(raw)), strict=True):
-                made[place] = new._replace(inputs=inputs)
-        return [
-            old if new is None else form.with_counterfactual(old, new) for old, new in zip(samples, made, strict=True)
-        ]
+    def encoded(self, frame: Frame) -> Any:
+        """Return the model inputs of new rows. ``encode_batch`` runs once."""
+        form = self.samples
+        if form.encode_batch is not None:
+            return encoded(form.encode_batch, frame.native(), len(frame))
+        return frame.records() if form.encode is None else [form.encode(copied(own)) for own in frame.records()]
+
+    def counterfactuals(self, tries: Tries) -> list[Counterfactual]:
+        """Return each of them as a sample takes it."""
+        by_batch = self.samples.encode_batch is not None
+        records = tries.frame.records() if self.by_position or not by_batch else [None] * len(tries.frame)
+        made = [own or Counterfactual(record) for own, record in zip_longest(tries.given, records)]
+        if by_batch and (raw := [place for place, new in enumerate(made) if new.inputs is None]):
+            for place, inputs in zip(raw, self.encoded(tries.frame.take(np.array(raw))), strict=True):
+                made[place] = made[place]._replace(inputs=inputs)
+        return made
 
     @cached_property
     def labels_are_names(self) -> bool | None:
@@ -285,7 +338,7 @@ class Source:
 
     def check_for_training(self) -> None:
         """Refuse a rule that a stream can never serve. Warn of those that no row draws, and of bins in other units."""
-        maker, idle = self.counterfactuals, []
+        maker, idle = self.chooser, []
         for number, rule in enumerate(self.rules):
             if maker.excused(number):
                 continue
@@ -307,6 +360,14 @@ class Source:
                 "A stream's labels cannot be read ahead, so every hint is trained on, wrong or not. Try them first "
                 "with `dfdl rules check --data`, or use a DataLoader over a data set that has row numbers."
             )
+        if self.index is not None and self.samples.encodes:
+            samples = self._some_samples(_ROWS_PROBED if self.records is None else 0)
+            rows = np.array(list(samples) if self.records is None else _spread(len(self.index), _ROWS_PROBED))
+            with own_randomness():
+                for doubt in check_edits(
+                    self.maker, self.frame_of(rows, samples.values()), named_rows(self.split, rows), self.encoded
+                ):
+                    _warn(doubt)
         pool = self._unlabelled and self._unlabelled.pool.index
         if pool and self.index and (unused := unused_pool(self.rules, maker, self.index, pool)):
             _warn(unused)
@@ -315,6 +376,18 @@ class Source:
             if self.by_position:
                 labels = [value for label in labels for value in np.ravel(as_array(label)).tolist() if value != -100]
             check_units(self.rules, self.read_targets(labels))
+
+
+def _as_table(records: list[Any]) -> Any:
+    """Return rows of numbers as one (rows, fields) array or tensor, and any other records as they are."""
+    first: Any = records[0] if records else None
+    tensors = isinstance(first, torch.Tensor) and not first.is_sparse and first.dtype != torch.bfloat16
+    numeric = tensors or (isinstance(first, np.ndarray) and first.dtype.kind in "biuf")
+    if not (
+        numeric and first.ndim == 1 and all(type(own) is type(first) and own.shape == first.shape for own in records)
+    ):
+        return records
+    return torch.stack(records) if tensors else np.stack(records)
 
 
 def _alike(first: Any, second: Any) -> bool:
@@ -326,17 +399,3 @@ def _alike(first: Any, second: Any) -> bool:
 
 def _warn(message: str) -> None:
     warnings.warn(message, DFDLWarning, stacklevel=3)
-
-
-def all_dropped(rules: list[str], consequence: str) -> str:
-    """Say that some rules made no counterfactual."""
-    return (
-        f"Every counterfactual of {named(rules)} was declined or failed its own `when`, so {consequence}. "
-        "Make the generator return a record that matches `when`."
-    )
-
-
-def named(rules: list[str]) -> str:
-    """Name some rules in a message."""
-    more = f" and {len(rules) - 5:,} more" if len(rules) > 5 else ""
-    return f"rule{'s' * (len(rules) > 1)} {', '.join(map(repr, rules[:5]))}{more}"

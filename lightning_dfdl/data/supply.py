@@ -13,7 +13,6 @@ from lightning_dfdl.core.loss import RuleLoss
 from lightning_dfdl.data.batches import BatchMaker, Settings
 from lightning_dfdl.data.drawing import Row
 from lightning_dfdl.data.loading import DrawCounts, Passes, loader_problem
-from lightning_dfdl.data.records import Records
 from lightning_dfdl.data.samples import SampleFormat, Selector
 from lightning_dfdl.data.sources import Source, Unlabelled
 from lightning_dfdl.errors import SetupError
@@ -95,7 +94,7 @@ class RuleLoader:
             None if ready else self._loader.dataset,
             "training",
             samples,
-            Records.of(records),
+            records,
             pool,
             progress=self._rank == 0,
         )

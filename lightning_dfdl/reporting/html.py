@@ -97,6 +97,7 @@ def write_report(
         rules=rules,
         described=described,
         figure_names=list(dict.fromkeys(name for audit in audits.values() for name in audit.figures)),
+        facts=list(dict.fromkeys(name for audit in audits.values() for name in audit.record)),
         same_rules=len({audit.rules_hash for audit in audits.values()}) == 1,
         tables=tables,
         images={name: _image(figure) for name, figure in figures.items()},

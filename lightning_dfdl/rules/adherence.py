@@ -1,14 +1,16 @@
 """Counting how often predictions obey each rule. Counts add up over batches and ranks; scores come from the sums."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints, Predictions
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.terms import Shares, Term, obeyed
 
+Counts = NDArray[Any]  # whole numbers, or fractions where a row's positions share its count
 ROWS, OBEYED, LABELS_ON, OBSERVED = range(4)
 PARTS = 2**24  # of a row, whose positions share its one count. Not every device has float64, so sums cross in these
 
@@ -19,10 +21,13 @@ def measurable(terms: tuple[Term, ...], *, scored: bool, paired: bool) -> tuple[
 
 
 class Tally:
-    """The layout of one flat vector of counts: per rule, its rows, those that obey, labels on, and soft concepts."""
+    """The layout of one flat vector of counts: per rule, its rows, those that obey, labels on, and soft concepts.
 
-    def __init__(self, rules: RuleSet) -> None:
-        self.terms = rules.compiled.terms
+    ``entries`` lists the rules to count, where some are counted more than once.
+    """
+
+    def __init__(self, rules: RuleSet, entries: Sequence[int] | None = None) -> None:
+        self.terms = rules.compiled.terms if entries is None else [rules.compiled.terms[n] for n in entries]
         self.soft = [[term for term in terms if isinstance(term, Shares)] for terms in self.terms]
         self.starts = np.cumsum([0, *(OBSERVED + sum(len(term.sets) for term in soft) for soft in self.soft)])
 
@@ -30,7 +35,7 @@ class Tally:
         """Return the counts of no data."""
         return np.zeros(self.starts[-1], dtype=np.int64)
 
-    def of_rule(self, counts: Ints, number: int) -> Ints:
+    def of_rule(self, counts: Counts, number: int) -> Counts:
         """Return a view of one rule's counts."""
         return counts[self.starts[number] : self.starts[number + 1]]
 
@@ -64,7 +69,7 @@ class Tally:
                 self.of_rule(counts, number)[:] = np.hstack([*totals, *observed])
         return counts if weights is None else counts.round(9)
 
-    def distributions(self, counts: Ints, number: int) -> Iterator[tuple[Floats, Ints]]:
+    def distributions(self, counts: Counts, number: int) -> Iterator[tuple[Floats, Counts]]:
         """Yield each soft consequence's stated probabilities and observed counts, with a last entry for the rest."""
         own, start = self.of_rule(counts, number), OBSERVED
         for term in self.soft[number]:
@@ -72,7 +77,7 @@ class Tally:
             yield np.append(term.probabilities, 0.0), np.append(observed, own[ROWS] - observed.sum())
             start += len(term.sets)
 
-    def scores(self, counts: Ints) -> Floats:
+    def scores(self, counts: Counts) -> Floats:
         """Return each rule's adherence, or NaN for no data. A list of consequences scores as its weakest."""
         rows = counts[self.starts[:-1] + ROWS]
         scores = np.where(rows > 0, counts[self.starts[:-1] + OBEYED] / np.maximum(rows, 1), np.nan)

@@ -1,19 +1,19 @@
 """A rule set as the rest of the package reads it: terms, matching, and which rule stands where several conflict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules.conflicts import bounds_on, pair_satisfiable, satisfiable
+from lightning_dfdl.rules.binding import Conditions, Where, door_of
+from lightning_dfdl.rules.conflicts import bounds_on, interval_of, pair_satisfiable, satisfiable
 from lightning_dfdl.rules.fingerprint import rule_digests
-from lightning_dfdl.rules.lookup import Lookup
-from lightning_dfdl.rules.predictions import Bools, Ints
+from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.rule import LEVELS, Rule, parts
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import Shares, Term, Trend, Wanted
+from lightning_dfdl.rules.terms import Atoms, Shares, Term, Trend, Wanted
 
 MUST = 0
 _REMEMBERED = 100_000
@@ -33,11 +33,11 @@ class CompiledRules:
         companions: For each of those, the others that have the very same generator. One counterfactual serves them all.
     """
 
-    def __init__(self, rules: Sequence[Rule], space: OutputSpace) -> None:
+    def __init__(self, rules: Sequence[Rule], space: OutputSpace, missing: Iterable[object] = ()) -> None:
         problems = [f"Rule {rule.name!r}: {problem}" for rule in rules for problem in _problems(rule, space)]
         if problems:
             raise RuleError("\n".join(problems))
-        self._rules, self.space = rules, space
+        self._rules, self.space, self.missing = rules, space, tuple(missing)
         self.terms = [tuple(term for part in parts(rule) for term in space.terms_of(part)) for rule in rules]
         self.ranks = [LEVELS.index(rule.level) for rule in rules]
         self.ranked = MUST in self.ranks or len(set(self.ranks)) > 1
@@ -53,10 +53,18 @@ class CompiledRules:
         self.companions = _companions(rules, self.paired)
         self._standing: dict[tuple[int, ...], list[int]] = {}
         self._pairs: dict[tuple[int, tuple[int, ...], tuple[int, ...]], bool] = {}
+        self._bounds: dict[Atoms, Floats] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledRules, (self._rules, self.space, self.missing)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(CompiledRules(state["_rules"], state["space"])))  # release 0.2.0 pickled all of it
 
     @cached_property
-    def _lookup(self) -> Lookup:
-        return Lookup(self._rules)
+    def conditions(self) -> Conditions:
+        """Every rule's ``when``, which also makes the frames that they read."""
+        return Conditions(self._rules, door_of(self._rules, self.missing))
 
     @cached_property
     def digests(self) -> dict[str, dict[str, str]]:
@@ -65,7 +73,8 @@ class CompiledRules:
 
     def matches(self, record: Any, where: object = "the record") -> list[int]:
         """Return the numbers of the rules whose ``when`` holds, in order. ``where`` names the row in errors."""
-        return self._lookup.matches(record, where)
+        found = self.conditions.matches(self.conditions.frame([record]), lambda _: str(where))
+        return list(np.flatnonzero(found[0]).tolist())
 
     def agree(self, numbers: Sequence[int], *more: Term) -> bool:
         """Return whether one prediction can obey all these rules, and any further terms."""
@@ -94,23 +103,50 @@ class CompiledRules:
             self._standing[key] = sorted(stronger)
         return self._standing[key]
 
-    def standing_in_rows(self, matches: Bools, where: Callable[[int], str]) -> Bools:
+    def standing_in_rows(self, matches: Bools, where: Where) -> Bools:
         """Apply ``standing`` to each row of (rows, rules) matches. ``where`` names a row by its place."""
-        if not self.ranked:
+        if not self.ranked or not matches.any():
             return matches
+        if self._intervals is not None:
+            return self._standing_on_a_line(matches, where)
         firsts, kinds = distinct_rows(matches)
         found = np.zeros((len(firsts), matches.shape[1]), dtype=bool)
         for own, first in zip(found, firsts.tolist(), strict=True):
             own[self.standing(np.flatnonzero(matches[first]).tolist(), where(first))] = True
         return found[kinds]
 
+    @cached_property
+    def _intervals(self) -> Floats | None:
+        """Where an output is one number: (rules, 4), the ends of what each allows, and of what each has to reach."""
+        if self.placed or interval_of(self.space, ()) is None:
+            return None
+        allowed = [interval_of(self.space, terms) for terms in self.terms]
+        return np.hstack([allowed, [interval_of(self.space, [*terms, *_shares(terms)]) for terms in self.terms]])
+
+    def _standing_on_a_line(self, matches: Bools, where: Where) -> Bools:
+        """Intervals share a point if each two do, so a rule yields where it misses the tightest stronger bound."""
+        assert self._intervals is not None
+        standing, present, ranks = matches.copy(order="K"), matches.any(axis=0), np.array(self.ranks)
+        low, high = np.full(len(matches), -np.inf), np.full(len(matches), np.inf)
+        for rank in np.unique(ranks[present]).tolist():
+            own = np.flatnonzero(present & (ranks == rank))
+            if rank != MUST:
+                standing[:, own] &= (self._intervals[own, 2] <= high[:, None]) & (
+                    self._intervals[own, 3] >= low[:, None]
+                )
+            least, most = tightest(standing[:, own], self._intervals[own])
+            low, high = np.maximum(low, least), np.minimum(high, most)
+            if rank == MUST and (low > high).any():
+                row = int((low > high).argmax())
+                self._check_musts(own[matches[row, own]].tolist(), where(row))
+        return standing
+
     def _yields(self, number: int, stronger: list[int]) -> bool:
         if not stronger:
             return False
         if not self.agree(stronger):  # shoulds that contradict each other overrule only one by one
             return any(self._yields(number, [other]) for other in stronger if self.agree([other]))
-        soft = [term for term in self.terms[number] if isinstance(term, Shares)]
-        shares = [Wanted(atoms) for term in soft for atoms, p in zip(term.sets, term.probabilities, strict=True) if p]
+        shares = _shares(self.terms[number])
         return not (self.agree([*stronger, number]) and all(self.agree(stronger, share) for share in shares))
 
     def _check_musts(self, musts: list[int], where: object, agree: Callable[[list[int]], bool] | None = None) -> None:
@@ -127,20 +163,49 @@ class CompiledRules:
             "Narrow a `when` so that they never meet, or lower one to level='should'."
         )
 
-    def pair_stands(self, number: int, before: Sequence[int], after: Sequence[int], where: object = "a row") -> bool:
-        """Return whether a paired rule stands, given the rules that stand on each of its two inputs.
+    def pairs_stand(self, number: int, before: Bools, after: Bools, where: Where) -> Bools:
+        """Return in which rows a paired rule stands, given the (rows, rules) that stand on each of its two inputs.
 
         It yields where rules of a higher level push the two predictions apart, or against its direction. A must never
         yields, and it is an error if other musts leave it no way to hold.
         """
-        if self.placed:
-            before, after = ([n for n in side if n not in self.placed] for side in (before, after))
+        stands, rank = np.ones(len(before), dtype=bool), self.ranks[number]
         if number in self.placed:
-            return True
-        return self.pair_stands_at(number, before, after, where)
+            return stands
+        stronger = np.flatnonzero(self.whole_rows & (np.array(self.ranks) < max(rank, 1)))
+        rows = np.flatnonzero((before[:, stronger] != after[:, stronger]).any(axis=1))
+        first, second = before[rows][:, stronger], after[rows][:, stronger]
+        paired = [term for term in self.terms[number] if term.paired]
+        if all(isinstance(term, Trend) for term in paired):
+            against = np.zeros(len(rows), dtype=bool)
+            for term in (term for term in paired if isinstance(term, Trend)):
+                start, end = (
+                    tightest(side, self.bounds_on(term.atoms)[stronger]) for side in (first, second)[:: term.sign]
+                )
+                against |= start[0] > end[1] if rank == MUST else (start[0] > end[0]) | (start[1] > end[1])
+            if rank != MUST:
+                stands[rows] = ~against
+                return stands
+            rows, first, second = rows[against], first[against], second[against]
+        if len(rows):
+            firsts, kinds = distinct_rows(np.hstack([first, second]))
+            sides = ((stronger[first[n]].tolist(), stronger[second[n]].tolist(), where(rows[n])) for n in firsts)
+            stands[rows] = np.array([self.pair_stands_at(number, *side) for side in sides])[kinds]
+        return stands
+
+    @cached_property
+    def whole_rows(self) -> Bools:
+        """Which rules have no ``where``."""
+        return np.array([rule.where is None for rule in self._rules])
+
+    def bounds_on(self, atoms: Atoms) -> Floats:
+        """Return (rules, 2): the floor and the ceiling that each rule puts on a probability, or on the value."""
+        if atoms not in self._bounds:
+            self._bounds[atoms] = np.array([bounds_on(self.space, atoms, terms) for terms in self.terms])
+        return self._bounds[atoms]
 
     def pair_stands_at(self, number: int, before: Sequence[int], after: Sequence[int], where: object) -> bool:
-        """As ``pair_stands``, for the rules that stand at one position of each input."""
+        """As ``pairs_stand``, for the rules that stand on one row, or at one position, of each input."""
         key = number, tuple(before), tuple(after)
         if key not in self._pairs:
             if len(self._pairs) > _REMEMBERED:
@@ -171,6 +236,18 @@ class CompiledRules:
             elif term.paired:
                 return True
         return False
+
+
+def _shares(terms: Sequence[Term]) -> list[Term]:
+    """A soft rule needs each of the labels that it supports to be possible."""
+    soft = [term for term in terms if isinstance(term, Shares)]
+    return [Wanted(atoms) for term in soft for atoms, p in zip(term.sets, term.probabilities, strict=True) if p]
+
+
+def tightest(matches: Bools, bounds: Floats) -> tuple[Floats, Floats]:
+    """Return each row's highest floor and lowest ceiling, among the rules that it matches."""
+    low, high = (np.broadcast_to(bounds[:, end], matches.shape) for end in (0, 1))
+    return low.max(axis=1, where=matches, initial=-np.inf), high.min(axis=1, where=matches, initial=np.inf)
 
 
 def distinct_rows(matches: Bools) -> tuple[Ints, Ints]:

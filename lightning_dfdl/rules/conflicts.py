@@ -11,10 +11,14 @@ from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import SLACK, Atoms, Forbidden, Range, Shares, Steady, Term, Trend, Wanted
 
 _TIE = 1e-5  # a label that only ties with another is not the prediction
+_ROUNDING = 1e-9
 
 
 def satisfiable(space: OutputSpace, terms: Iterable[Term]) -> bool:
     """Return whether some output obeys all the terms that are not paired. A soft rule asks for a label it supports."""
+    terms = list(terms)
+    if (interval := interval_of(space, terms)) is not None:
+        return interval[0] <= interval[1]
     given = list(dict.fromkeys(Wanted(term.support) if isinstance(term, Shares) else term for term in terms))
     wanted = [term for term in given if isinstance(term, Wanted)]
     forbidden = {atom for term in given if isinstance(term, Forbidden) for atom in term.atoms}
@@ -26,7 +30,53 @@ def satisfiable(space: OutputSpace, terms: Iterable[Term]) -> bool:
     allowed = set.intersection(*(set(term.atoms) for term in wanted)) - forbidden if wanted else None
     if not (len(forbidden) < len(space.atoms) if allowed is None else allowed):
         return False
-    return not ranges or _some_distribution(space, allowed, forbidden, ranges)
+    if all(len(term.atoms) == 1 for term in ranges):
+        return not ranges or _some_winner(len(space.atoms), allowed, forbidden, ranges)
+    return _some_distribution(space, allowed, forbidden, ranges)
+
+
+def interval_of(space: OutputSpace, terms: Iterable[Term]) -> tuple[float, float] | None:
+    """Where an output is one number, return the interval to which some terms hold it, and otherwise ``None``.
+
+    That number is the second of two labels' probability, or the value of a regression without bins.
+    """
+    if not (space.binary or (space.regression and not space.atoms)):
+        return None
+    low, high = (0.0, 1.0) if space.binary else (-math.inf, math.inf)
+    for term in terms:
+        if isinstance(term, Range) and len(term.atoms) == 2:
+            low = low if term.low <= 1 <= term.high else math.inf
+        elif isinstance(term, Range):
+            least, most = (
+                (1 - term.high - _ROUNDING, 1 - term.low + _ROUNDING) if term.atoms == (0,) else (term.low, term.high)
+            )
+            low, high = max(low, least), min(high, most)
+        elif not term.paired:
+            named = term.support if isinstance(term, Shares) else getattr(term, "atoms", ())
+            first, second = ((atom in named) != isinstance(term, Forbidden) for atom in (0, 1))
+            low = low if first else max(low, space.threshold + _TIE / 2)
+            high = high if second else min(high, space.threshold - _TIE / 2)
+    return low, high
+
+
+def _some_winner(count: int, allowed: set[int] | None, forbidden: set[int], ranges: list[Range]) -> bool:
+    """Under floors and ceilings on single labels, a label can win if it does so with all that the others can spare."""
+    lows, highs = dict[int, float](), dict[int, float]()
+    for term in ranges:
+        (atom,) = term.atoms
+        lows[atom], highs[atom] = max(lows.get(atom, 0.0), term.low), min(highs.get(atom, 1.0), term.high)
+    if any(lows[atom] > highs[atom] for atom in lows):
+        return False
+    winners = set(range(count)) - forbidden if allowed is None else allowed
+    unnamed = next(iter(winners - lows.keys()), None)
+    for winner in (*(winners & lows.keys()), *([] if unnamed is None else [unnamed])):
+        others = [atom for atom in lows if atom != winner]
+        share = min(highs.get(winner, 1.0), 1 - sum(lows[atom] for atom in others))
+        room = sum(min(highs[atom], share - _TIE) for atom in others) + (count - 1 - len(others)) * (share - _TIE)
+        leads = share >= _TIE + max((lows[atom] for atom in others), default=0.0)
+        if leads and share + _ROUNDING >= lows.get(winner, 0.0) and share + room + _ROUNDING >= 1:
+            return True
+    return False
 
 
 def bounds_on(space: OutputSpace, atoms: Atoms, terms: Iterable[Term]) -> tuple[float, float]:
@@ -97,22 +147,16 @@ def _some_value(space: OutputSpace, wanted: list[Wanted], forbidden: set[int], r
 def _some_distribution(space: OutputSpace, allowed: set[int] | None, forbidden: set[int], ranges: list[Range]) -> bool:
     """A linear programme for each possible winner. Labels that no term tells apart share one variable."""
     sets = [set(term.atoms) for term in ranges]
-    named = set().union(*sets, forbidden, allowed or ()) | ({0, 1} if space.binary else set())
+    named = set().union(*sets, forbidden, allowed or ())
     kinds = Counter(
-        (
-            atom not in forbidden and (allowed is None or atom in allowed),
-            space.binary and atom,
-            *(atom in s for s in sets),
-        )
-        for atom in named
+        (atom not in forbidden and (allowed is None or atom in allowed), *(atom in s for s in sets)) for atom in named
     )
     if len(named) < len(space.atoms):
-        kinds[(allowed is None, False, *[False] * len(sets))] += len(space.atoms) - len(named)
+        kinds[(allowed is None, *[False] * len(sets))] += len(space.atoms) - len(named)
     for winner in (kind for kind in kinds if kind[0]):
-        members = np.array([kind[2:] for kind in [winner, *kinds]], dtype=float).T
+        members = np.array([kind[1:] for kind in [winner, *kinds]], dtype=float).T
         sizes = np.array([1, *(count - (kind == winner) for kind, count in kinds.items())], dtype=float)
-        odds = space.threshold / (1 - space.threshold) if space.binary else 1.0
-        lead = np.diag(-np.ones(len(sizes)))[1:] * (odds if winner[1] else 1 / odds)
+        lead = np.diag(-np.ones(len(sizes)))[1:]
         lead[:, 0] = 1  # the winner's probability exceeds each other label's
         constraints = [
             optimize.LinearConstraint(members * sizes, [t.low for t in ranges], [t.high for t in ranges]),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import product
@@ -9,10 +10,12 @@ from numbers import Real
 from typing import Any, ClassVar
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules.matchers import listed
+from lightning_dfdl.rules.arguments import listed
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Forbidden, Range, SameDecision, Shares, Steady, Term, Trend, Wanted
+from lightning_dfdl.tables.numbers import parse_number
 
+USUAL_FALL = 0.01
 SUM_TOLERANCE = 1.001e-3  # so that three times 0.333 passes
 MAX_COMBINATIONS = 10_000
 Names = str | int | Iterable[str | int]
@@ -56,10 +59,18 @@ def _number(value: Any, what: str) -> float:
     return float(value)
 
 
-def _tolerance(within: Any) -> float:
+def _tolerance(within: Any) -> dict[str, Any]:
+    """Return the fields for a tolerance, which may be a text such as ``"2%"``."""
+    if percent := isinstance(within, str) and re.fullmatch(r"[\d.e+-]+ ?%", within) is not None:
+        within = float(f"{parse_number(within):.15g}")
     if _number(within, "within") < 0:
         raise RuleError(f"within is {within}. Give 0 or more.")
-    return float(within)
+    return {"within": float(within), **({"percent": True} if percent else {})}
+
+
+def _outside_digests(default: bool) -> Any:
+    """A field that says how a stored value was typed. Digests of 0.2.0 do not have it."""
+    return dataclasses.field(default=default, init=False, repr=False, compare=False, metadata={"digest": False})
 
 
 def _check_share(value: float, what: str, space: OutputSpace) -> None:
@@ -72,6 +83,10 @@ def _check_share(value: float, what: str, space: OutputSpace) -> None:
 
 def _amount(value: float, regression: bool) -> str:
     return f"{value:.10g}" if regression or not 0 <= value <= 1 else f"{100 * value:.6g}%"
+
+
+def _within(part: "Unchanged | Direction", regression: bool) -> str:
+    return f"{100 * part.within:.6g}%" if part.percent else _amount(part.within, regression)
 
 
 @dataclass(frozen=True, init=False)
@@ -165,18 +180,19 @@ class Unchanged(Consequence):
 
     Args:
         within: How far any label's probability, or a regression's value, may move. Without it the decision stays the
-            same, and training keeps the row's label.
+            same, and training keeps the row's label. In a regression, ``"2%"`` is 2% of the value.
 
     >>> Unchanged(within=0.01).describe()
     'unchanged within 1%'
     """
 
-    within: float | None = dataclasses.field(default=None, metadata={"added": True})
+    within: Any = dataclasses.field(default=None, metadata={"added": True})
+    percent: bool = _outside_digests(False)
     paired = True
 
     def __post_init__(self) -> None:
         if self.within is not None:
-            vars(self)["within"] = _tolerance(self.within)
+            vars(self).update(_tolerance(self.within))
 
     @property
     def on_scores(self) -> bool:
@@ -185,7 +201,7 @@ class Unchanged(Consequence):
     def lower(self, space: OutputSpace) -> tuple[Term, ...]:
         if self.within is not None:
             _check_share(self.within, "within", space)
-            return (Steady(self.within),)
+            return (Steady(self.within, self.percent and space.regression),)
         if not space.atoms:
             raise RuleError("Unchanged() compares bins, and this regression has none. Give Unchanged(within=...).")
         return (SameDecision(),)
@@ -194,7 +210,7 @@ class Unchanged(Consequence):
         return (SameDecision(),) if self.within is None else ()
 
     def describe(self, regression: bool = False) -> str:
-        return "unchanged" if self.within is None else f"unchanged within {_amount(self.within, regression)}"
+        return "unchanged" if self.within is None else f"unchanged within {_within(self, regression)}"
 
 
 @dataclass(frozen=True)
@@ -261,31 +277,49 @@ class Direction(_OnScore):
 
     field: Any = None
     _: KW_ONLY
-    over: tuple[float, float] | None = None
-    within: float = 0.01
+    over: Any = None
+    within: Any = None
+    percent: bool = _outside_digests(False)
+    stated: bool = _outside_digests(False)
     paired = True
     sign: ClassVar[int]
 
     def __post_init__(self) -> None:
-        vars(self).update(concept=str(self.concept), within=_tolerance(self.within))
+        stated = self.within is not None
+        vars(self).update(_tolerance(self.within if stated else USUAL_FALL), concept=str(self.concept), stated=stated)
         if self.over is None:
             return
         if self.field is None:
             raise RuleError("over= is the range of a field, and none is named. Give the field, or leave over= out.")
-        ends = tuple(_number(end, "An end of over=") for end in listed(self.over, "over="))
-        if len(ends) != 2 or not ends[0] < ends[1]:
-            raise RuleError(f"over is {self.over!r}. Give (low, high) with low < high.")
-        vars(self)["over"] = ends
+        ends = vars(self)["over"] = listed(self.over, "over=")
+        if self.categories and len({text.strip().casefold() for text in ends}) < max(len(ends), 2):
+            raise RuleError(f"The order is {list(ends)}. List two or more categories, each once, from low to high.")
+        if not self.categories:
+            ends = vars(self)["over"] = tuple(_number(end, "An end of over=") for end in ends)
+            if len(ends) != 2 or not ends[0] < ends[1]:
+                raise RuleError(f"over is {self.over!r}. Give (low, high) with low < high.")
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """The categories that it lists, in order."""
+        return self.over if self.over and all(isinstance(end, str) for end in self.over) else ()
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it states no tolerance, and so has one that fits small scores."""
+        return not self.stated and self.within == USUAL_FALL
 
     def lower(self, space: OutputSpace) -> tuple[Term, ...]:
         _check_share(self.within, "within", space)
-        return (Trend(space.scored_atoms(self.concept), self.sign, self.within),)
+        atoms = space.scored_atoms(self.concept)
+        return (Trend(atoms, self.sign, self.within, self.percent and space.regression, self.fitted),)
 
     def describe(self, regression: bool = False) -> str:
-        words = [self.concept, "increases" if self.sign > 0 else "decreases"]
-        words += [] if self.field is None else [f"with {self.field}"]
-        words += [] if self.over is None else [f"from {self.over[0]:.10g} to {self.over[1]:.10g}"]
-        return " ".join(words + ([] if self.within == 0.01 else [f"within {_amount(self.within, regression)}"]))
+        words = f"{self.concept} {'increases' if self.sign > 0 else 'decreases'}"
+        words += "" if self.field is None else f" with {self.field}"
+        if self.over is not None:
+            words += f": {', '.join(self.over)}" if self.categories else " from {:.10g} to {:.10g}".format(*self.over)
+        return words if self.fitted else f"{words} within {_within(self, regression)}"
 
 
 class Increasing(Direction):
@@ -293,9 +327,10 @@ class Increasing(Direction):
 
     Args:
         concept: A label or a group of labels. In regression, the label.
-        field: A numeric field of the record. Without one, it never falls from a row to the rule's counterfactual.
-        over: The field's ``(low, high)``. Defaults to its range in the data.
-        within: The largest fall that still obeys.
+        field: Numbers, dates or ordered categories. Without one, it never falls from a row to its counterfactual.
+        over: The field's ``(low, high)``, or its categories in order. Defaults to what the data shows.
+        within: The largest fall that still obeys; in a regression also a share, as ``"2%"``. By default 0.01, or a
+            quarter of the score where that is less.
 
     >>> Increasing("default", "months_late").describe()
     'default increases with months_late'
@@ -309,9 +344,9 @@ class Decreasing(Direction):
 
     Args:
         concept: A label or a group of labels. In regression, the label.
-        field: A numeric field of the record. Without one, it never rises from a row to the rule's counterfactual.
-        over: The field's ``(low, high)``. Defaults to its range in the data.
-        within: The largest rise that still obeys.
+        field: Numbers, dates or ordered categories. Without one, it never rises from a row to its counterfactual.
+        over: The field's ``(low, high)``, or its categories in order. Defaults to what the data shows.
+        within: The largest rise that still obeys, as for ``Increasing``.
 
     >>> Decreasing("default", "income", over=(0, 200_000)).describe()
     'default decreases with income from 0 to 200000'

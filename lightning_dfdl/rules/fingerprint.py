@@ -64,7 +64,8 @@ def _spelled(value: Any, depth: int) -> str:
 
 def _counts(value: Any, field: dataclasses.Field[Any]) -> bool:
     """A field that was added after its class was released counts only when it is used, so stored digests hold."""
-    return not field.metadata.get("added") or getattr(value, field.name) != field.default
+    unused = field.metadata.get("added") and getattr(value, field.name) == field.default
+    return field.metadata.get("digest", True) and not unused
 
 
 def _function(function: Any, depth: int) -> str:

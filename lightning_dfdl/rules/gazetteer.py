@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_dfdl.errors import DFDLWarning, RuleError
+from lightning_dfdl.frames.records import as_array
 from lightning_dfdl.rules.fingerprint import digest
-from lightning_dfdl.rules.positions import as_array
 from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.rule import LEVELS
 

@@ -7,19 +7,21 @@ default of the rules that use it. The built-in ones leave the record that they a
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import regex
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules.columns import Column, Columns, Draws
-from lightning_dfdl.rules.declarative import Declarative, listed, listed_texts
-from lightning_dfdl.rules.matchers.base import holds_numbers
-from lightning_dfdl.rules.matchers.values import spellings
-from lightning_dfdl.rules.records import Field, is_missing, plain, read_field, rebuilt, same, with_field
-from lightning_dfdl.rules.values import like, number_of, text_of
+from lightning_dfdl.frames import CellError, Domain, Door, Field, Frame, Use
+from lightning_dfdl.frames.cells import is_null, like, number_of, plain, text_of
+from lightning_dfdl.frames.column import Bools, Cells, objects
+from lightning_dfdl.frames.frame import Records, as_rows
+from lightning_dfdl.frames.records import read_field, rebuilt, with_field
+from lightning_dfdl.rules.arguments import listed, listed_texts
+from lightning_dfdl.rules.draws import Draws
+from lightning_dfdl.rules.matchers.base import cause_of
 from lightning_dfdl.rules.words import WORD, find_whole
 
 T = TypeVar("T")
@@ -40,35 +42,77 @@ def _members(value: Any) -> list[Any] | None:
     return list(held) if isinstance(held, list | tuple) else None
 
 
-class FieldEdit(Declarative, ABC):
-    """A generator that edits one field."""
+class Edit(NamedTuple):
+    """Edited rows, and which of them were made and not declined."""
+
+    frame: Frame
+    made: Bools
+
+
+Editor = Callable[[Frame, Draws], Edit]
+Domains = Callable[[Field], Domain]
+
+
+class BuiltIn(ABC):
+    """A generator that edits the fields of many rows at once."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> tuple[Field, ...]:
+        """The fields that it reads or edits."""
+
+    @abstractmethod
+    def editor(self, frame: Frame, domains: Domains) -> Editor:
+        """Return the function that edits rows like this frame's, given the values that the data takes."""
+
+    def _door(self) -> Door:
+        return Door()
+
+    def __call__(self, record: Any, rng: np.random.Generator) -> Any:
+        """Return an edited copy of the record, or ``None`` to decline."""
+        frame = Records([record], self._door())
+        edited, made = self.editor(frame, frame.domain)(frame, Draws(rng.integers(2**63, size=1)))
+        return edited.record(0) if made[0] else None
+
+
+def is_built_in(generator: object) -> bool:
+    """Return whether a generator edits frames. A subclass with a ``__call__`` of its own is a function."""
+    return isinstance(generator, BuiltIn) and type(generator).__call__ in (BuiltIn.__call__, CellEdit.__call__)
+
+
+class CellEdit(BuiltIn):
+    """A generator that edits one field, cell by cell."""
 
     field: Field
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return (self.field,)
 
     @abstractmethod
     def _edited(self, value: Any, rng: np.random.Generator) -> Any:
         """Return the field's new value, or ``_DECLINED``."""
 
     def __call__(self, record: Any, rng: np.random.Generator) -> Any:
-        """Return an edited copy of the record, or ``None`` to decline."""
         new = self._edited(read_field(record, self.field), rng)
         return None if new is _DECLINED else with_field(record, self.field, new)
 
-    def of_batch(self, columns: Columns, draws: Draws) -> dict[Any, Column] | None:
-        """Return the field's new values, of shape (rows,), or ``None`` if each record must be edited in turn."""
-        return None
+    def editor(self, frame: Frame, domains: Domains) -> Editor:
+        return self._edit
 
-    def fields_read(self) -> tuple[Field, ...]:
-        return (self.field,)
-
-
-def objects(values: Iterable[Any], count: int) -> Column:
-    """Return a column of any values, even lists."""
-    return np.fromiter(values, object, count)
+    def _edit(self, frame: Frame, draws: Draws) -> Edit:
+        cells, made = list(frame.cells(self.field)), np.ones(len(frame), dtype=bool)
+        for row, old in enumerate(cells):
+            try:
+                new = self._edited(old, draws.generator(row))
+            except Exception as error:
+                raise CellError(cause_of(error), row) from error
+            cells[row], made[row] = (old, False) if new is _DECLINED else (new, True)
+        return Edit(frame.edited({self.field: objects(cells)}), made)
 
 
 @dataclass(frozen=True, init=False)
-class InsertWord(FieldEdit):
+class InsertWord(CellEdit):
     """Insert one of these words at a random gap of a text, or of a list of tokens or codes. Reaches every row.
 
     Args:
@@ -96,18 +140,18 @@ class InsertWord(FieldEdit):
         if (members := _members(value)) is not None:
             members.insert(pick(range(len(members) + 1)[:last], rng), word)
             return rebuilt(value, members)
-        text = "" if is_missing(value) else text_of(plain(value))
+        text = "" if is_null(value) else text_of(plain(value))
         gap = pick([0, *(token.end() for token in _TOKEN.finditer(text))][:last], rng)
         return f"{text[:gap]} {word}{text[gap:]}" if gap else f"{word} {text}" if text else word
 
 
 @dataclass(frozen=True, init=False)
-class SetField(FieldEdit):
+class SetField(BuiltIn):
     """Set a field to ``value``, or to one of ``choices`` other than its own. Reaches every row.
 
     Text becomes a number, a truth value, a date or a list where the field holds one, since rule files hold only text.
     Where the field is empty, ``"70"`` becomes a number and a code such as ``"070"`` stays text. One number fills a
-    series of numbers, which keeps its shape.
+    series of numbers, which keeps its shape. A category takes the data's own spelling.
 
     Args:
         field: The field to set.
@@ -127,54 +171,25 @@ class SetField(FieldEdit):
             raise RuleError("SetField takes either a value or choices=[...]. Give exactly one of them.")
         vars(self).update(field=field, choices=(value,) if choices is None else listed(choices, "choices"))
 
-    def _chosen(self, old: Any, draw: Callable[[], float]) -> Any:
-        count = len(self.choices)
-        place = int(draw() * count)
-        new = like(old, self.choices[place])
-        if count > 1 and same(new, old):
-            new = like(old, self.choices[place - 1 - int(draw() * (count - 1))])
-        return new
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return (self.field,)
 
-    def _edited(self, value: Any, rng: np.random.Generator) -> Any:
-        return self._chosen(value, rng.random)
+    def editor(self, frame: Frame, domains: Domains) -> Editor:
+        return partial(self._edit, domains(self.field).cells_for(self.choices))
 
-    @cached_property
-    def _by_type(self) -> dict[Any, Column | None]:
-        return {}
+    def _edit(self, choices: Cells, frame: Frame, draws: Draws) -> Edit:
+        new = other_than(frame, self.field, choices, draws)
+        return Edit(frame.edited({self.field: new}), np.ones(len(frame), dtype=bool))
 
-    def _as_numbers(self, dtype: np.dtype[Any]) -> Column | None:
-        """Return the choices for a column of numbers, or ``None`` if they are no numbers."""
-        try:
-            choices = [like(dtype.type(0), choice) for choice in self.choices]
-        except RuleError:
-            return None
-        if not all(isinstance(choice, int | float) for choice in choices):
-            return None
-        return np.array(choices, dtype if dtype.kind == "f" else None)
 
-    def of_batch(self, columns: Columns, draws: Draws) -> dict[Any, Column] | None:
-        old, count = columns.column(self.field), len(self.choices)
-        if old is None or old.ndim > 1:
-            return None
-        if not holds_numbers(old):
-            return self._of_objects(old, draws)
-        if old.dtype not in self._by_type:
-            self._by_type[old.dtype] = self._as_numbers(old.dtype)
-        if (choices := self._by_type[old.dtype]) is None:
-            return None
-        if count == 1:
-            return {self.field: choices.repeat(len(old))}
-        places = (draws.uniform() * count).astype(np.intp)
-        steps = 1 + (draws.uniform() * (count - 1)).astype(np.intp) if count > 2 else 1
-        drawn = choices[places]
-        return {self.field: choices[places - steps * ((drawn == old) | ((drawn != drawn) & (old != old)))]}
-
-    def _of_objects(self, old: Column, draws: Draws) -> dict[Any, Column] | None:
-        rows = zip(plain(old), zip(draws.uniform().tolist(), draws.uniform().tolist(), strict=True), strict=True)
-        try:
-            return {self.field: objects((self._chosen(value, iter(two).__next__) for value, two in rows), len(old))}
-        except RuleError:
-            return None
+def other_than(frame: Frame, field: Field, choices: Cells, draws: Draws) -> Cells:
+    """Draw one of the choices for each row: another than its own, where there are several."""
+    if (count := len(choices)) == 1:
+        return choices.repeat(len(frame))
+    places, column = (draws.uniform() * count).astype(np.intp), frame.column(field)
+    steps = 1 + (draws.uniform() * (count - 1)).astype(np.intp) if count > 2 else 1
+    return choices[places - steps * column.equals(choices[places])]
 
 
 class DrawFrom:
@@ -200,21 +215,8 @@ class DrawFrom:
         return pick(self.pool, rng)
 
 
-def as_rows(table: Any) -> Any:
-    """Return records that index by position. A DataFrame's rows become dicts, each column keeping its type."""
-    if hasattr(table, "iloc"):
-        if table.ndim == 1:
-            return list(table.to_numpy()) if table.dtype == np.float32 else table.tolist()
-        rows = table.to_dict("records")
-        for name, values in table.items():  # as a Python number, a single-precision 37.8 would be under 37.8
-            for row, value in zip(rows, values.to_numpy(), strict=True) if values.dtype == np.float32 else ():
-                row[name] = value
-        return rows
-    return table if hasattr(table, "__getitem__") else list(table)
-
-
 @dataclass(frozen=True, init=False)
-class SwapWithin(FieldEdit):
+class SwapWithin(CellEdit):
     """Swap one code, or one word of a text, for another of its category. Reaches matching rows.
 
     It declines a record that holds no member of a group of two or more.
@@ -248,7 +250,7 @@ class SwapWithin(FieldEdit):
     def _places(self) -> dict[Any, tuple[tuple[Any, ...], int]]:
         """Each member's group and place in it, under every spelling, so that the text "1" finds the number 1."""
         members = [(member, (group, n)) for group in self.groups if len(group) > 1 for n, member in enumerate(group)]
-        loosely = {_caseless(key): home for member, home in members for key in spellings(member)}
+        loosely = {_caseless(key): home for member, home in members for key in Use().keys_of_literal(member)}
         return loosely | {_caseless(member): home for member, home in members}
 
     @cached_property
@@ -295,7 +297,7 @@ def _caseless(member: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Perturb(FieldEdit):
+class Perturb(CellEdit):
     """Add Gaussian noise of standard deviation ``scale`` to a number or an array. Reaches matching rows.
 
     Whole numbers stay whole. A result that leaves the rule's concept is dropped, as any counterfactual is.
@@ -327,25 +329,16 @@ class Perturb(FieldEdit):
             return value.new_tensor(new)
         return new[()] if hasattr(value, "dtype") else new.tolist()
 
-    def of_batch(self, columns: Columns, draws: Draws) -> dict[Any, Column] | None:
-        """Return the field's new values. Noise on whole rows of an array has the key ``...``, and their shape."""
-        if self.field is None and isinstance(table := columns.table, np.ndarray) and table.dtype.kind in "fiu":
-            seeds = (draws.uniform() * 2**53).astype(np.uint64)[:, None]
-            noise = Draws.of_rows(seeds + np.arange(table[:1].size, dtype=np.uint64), 0).normal()
-            return {...: _moved(table, self.scale * noise.reshape(table.shape))}
-        old = columns.column(self.field)
-        if old is None or not holds_numbers(old):
-            return None
-        return {self.field: _moved(old, self.scale * draws.normal())}
+    def _edit(self, frame: Frame, draws: Draws) -> Edit:
+        old = frame.cells(self.field)
+        if old.dtype.kind not in "fiu":
+            return super()._edit(frame, draws)
+        noise = self.scale * draws.normal(old[0].size).reshape(old.shape)
+        return Edit(frame.edited({self.field: _moved(old, noise)}), np.ones(len(frame), dtype=bool))
 
 
-def _moved(old: Column, noise: Column) -> Column:
+def _moved(old: Cells, noise: Cells) -> Cells:
     new = old + noise
     if old.dtype.kind in "iu":
         new = np.clip(np.rint(new), np.iinfo(old.dtype).min, np.iinfo(old.dtype).max)
     return np.asarray(new, dtype=old.dtype)
-
-
-def is_built_in(generator: object) -> bool:
-    """Return whether a generator is known not to write into the record that it is given."""
-    return type(generator).__module__.startswith("lightning_dfdl.rules.")

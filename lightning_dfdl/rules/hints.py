@@ -14,8 +14,10 @@ import numpy as np
 from scipy.special import betaln, expit, logit
 
 from lightning_dfdl.errors import DataError, RuleError
+from lightning_dfdl.frames.frame import as_rows
+from lightning_dfdl.rules.binding import named_rows
 from lightning_dfdl.rules.claims import Claim, bearing, claim_of
-from lightning_dfdl.rules.generators import as_rows
+from lightning_dfdl.rules.compiled import distinct_rows
 from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
@@ -182,17 +184,17 @@ def looked_up_in(targets: Targets) -> LabelReader:
 def weigh_records(rules: RuleSet, records: Any, targets: Any, row_numbers: Sequence[int] | None = None) -> Weighing:
     """Match some records, and weigh each rule on those where it does not yield to a higher level."""
     check_whole_rows(rules, "verdicts", "Read hint_verdicts of the data module or of RuleLoader.")
-    records, targets, pairs = as_rows(records), as_rows(targets), []
-    if len(records) != len(targets):
-        raise DataError(f"There are {len(targets):,} targets for {len(records):,} rows. Give one for each.")
-    for row in range(len(records)):
-        where = f"data row {row if row_numbers is None else row_numbers[row]}"
-        matched = rules.compiled.matches(records[row], where)
+    compiled = rules.compiled
+    frame, targets = compiled.conditions.frame(records), as_rows(targets)
+    if len(frame) != len(targets):
+        raise DataError(f"There are {len(targets):,} targets for {len(frame):,} rows. Give one for each.")
+    matches = compiled.conditions.matches(frame, named_rows("data", row_numbers))
+    firsts, kinds = distinct_rows(matches)
+    standing = matches[firsts]
+    for row in standing:
         with suppress(RuleError):  # musts that conflict are still judged
-            matched = rules.compiled.standing(matched, where)
-        pairs += [(row, number) for number in matched]
-    rows, numbers = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-    return weigh(rules, looked_up_in(read_targets(rules.compiled.space, targets)), rows, numbers)
+            row &= np.isin(np.arange(len(rules)), compiled.standing(np.flatnonzero(row).tolist(), "a row"))
+    return weigh(rules, looked_up_in(read_targets(compiled.space, targets)), *np.nonzero(standing[kinds]))
 
 
 def verdicts(rules: RuleSet, records: Any, targets: Any) -> "pd.DataFrame":

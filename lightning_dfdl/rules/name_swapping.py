@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import RuleError, suggest
+from lightning_dfdl.frames.records import as_array
 from lightning_dfdl.rules.gazetteer import Gazetteer, ids_in
-from lightning_dfdl.rules.positions import Edited, as_array
+from lightning_dfdl.rules.positions import Edited
 
 IGNORED = -100
 _NOT_A_NAME = "O"

@@ -2,17 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from lightning_dfdl.errors import RuleError, SetupError
+from lightning_dfdl.frames.records import as_array
 from lightning_dfdl.rules.compiled import CompiledRules, distinct_rows
 from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.rule import Rule, failure
 
-if TYPE_CHECKING:
-    from lightning_dfdl.rules.ruleset import RuleSet
+
+class Rules(Protocol):
+    """A ``RuleSet``, which is built on this module."""
+
+    compiled: CompiledRules
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, position: int) -> Rule: ...
+
 
 Grid = tuple[int, ...]
 Standing = Callable[[Sequence[int], str], list[int]]
@@ -40,14 +48,6 @@ class Edited:
     target: Any = None
     _: KW_ONLY
     positions: Any = None
-
-
-def as_array(values: Any) -> Any:
-    """Return a list, an array or a tensor on any device as an array."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-    return np.asarray(values)
 
 
 def squeezed(shape: Sequence[int]) -> list[int]:
@@ -86,7 +86,7 @@ def attention_mask(*holders: Any) -> Bools | None:
     return next((as_array(mask) != 0 for mask in found), None)
 
 
-def matches_by_position(rules: "RuleSet", records: Sequence[Any], inputs: Sequence[Any], grid: Grid) -> Bools:
+def matches_by_position(rules: Rules, records: Sequence[Any], inputs: Sequence[Any], grid: Grid) -> Bools:
     """Return (rows, *grid, rules): which rules cover each position and stand there. Padding has none.
 
     ``when`` reads the ``records``, and ``where`` each row's ``inputs``, which are padded as the outputs are.
@@ -114,7 +114,7 @@ def matches_by_position(rules: "RuleSet", records: Sequence[Any], inputs: Sequen
     return found
 
 
-def check_whole_rows(rules: "RuleSet", user: str, remedy: str) -> None:
+def check_whole_rows(rules: Rules, user: str, remedy: str) -> None:
     """Refuse a rule that picks positions, for a ``user`` that reads one answer a row."""
     if rules.compiled.placed:
         name = rules[min(rules.compiled.placed)].name

@@ -1,13 +1,14 @@
 """What a model said of some rows, in the one form in which rules judge it."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Bools = NDArray[np.bool_]
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
+from lightning_dfdl.frames.column import Bools as Bools
+from lightning_dfdl.frames.column import Floats as Floats
+from lightning_dfdl.frames.column import Ints as Ints
+
 Kind = Literal["single", "multilabel", "regression"]
 PROBABILITY_RANGE = -1e-6, 1 + 1e-6  # rounding may take one this far outside [0, 1]
 
@@ -30,12 +31,14 @@ class Predictions(NamedTuple):
         scores: (rows, atoms) probabilities, or a regression's (rows, 1) values. NaN where only labels are known.
         valid: (rows,) false for junk, such as NaN or infinite outputs.
         kind: The kind of task.
+        edges: A regression's (atoms, 2) bins.
     """
 
     on: Bools
     scores: Floats
     valid: Bools
     kind: Kind
+    edges: Floats | None = None
 
     @property
     def scored(self) -> bool:
@@ -44,7 +47,13 @@ class Predictions(NamedTuple):
 
     def take(self, rows: Any) -> "Predictions":
         """Return some rows."""
-        return Predictions(self.on[rows], self.scores[rows], self.valid[rows], self.kind)
+        return Predictions(self.on[rows], self.scores[rows], self.valid[rows], self.kind, self.edges)
+
+    @staticmethod
+    def joined(parts: "Sequence[Predictions]") -> "Predictions":
+        """Return the rows of several as one."""
+        on, scores, valid = (np.concatenate([part[field] for part in parts]) for field in range(3))
+        return parts[0]._replace(on=on, scores=scores, valid=valid)
 
     def mass(self, atoms: tuple[int, ...]) -> Floats:
         """Return the probability that one of the atoms is on, or a regression's value."""

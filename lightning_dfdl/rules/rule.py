@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from lightning_dfdl.errors import RuleError, suggest
 from lightning_dfdl.rules.consequences import Consequence, Direction, Then, parts_of
+from lightning_dfdl.rules.matchers.base import cause_of
 
 LEVELS = ("must", "should", "hint")
 MUST_TARGET = 0.995
@@ -133,13 +134,4 @@ def only_paired(rule: Rule) -> bool:
 
 def failure(rule: Rule, piece: str, where: object, error: Exception) -> RuleError:
     """Return the error for a matcher or generator that raised."""
-    cause = str(error) if isinstance(error, RuleError) else f"{type(error).__name__}: {error}. Make it accept that row."
-    return RuleError(f"The {piece} of rule {rule.name!r} failed on {where}. {cause}")
-
-
-def holds(rule: Rule, record: Any, where: object) -> bool:
-    """Evaluate ``when``, naming the rule and the row if it raises."""
-    try:
-        return bool(rule.when(record))
-    except Exception as error:
-        raise failure(rule, "matcher", where, error) from error
+    return RuleError(f"The {piece} of rule {rule.name!r} failed on {where}. {cause_of(error)}")

@@ -1,6 +1,5 @@
 """A set of rules, checked against the labels of one model."""
 
-import copy
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,14 +7,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-from lightning_dfdl._files import StrPath
+from lightning_dfdl._files import StrPath, named_with_digest
 from lightning_dfdl.errors import DFDLWarning, RuleError, SetupError
+from lightning_dfdl.migrations.pickles import rule_set_arguments
+from lightning_dfdl.rules.arguments import listed
 from lightning_dfdl.rules.compiled import CompiledRules
 from lightning_dfdl.rules.consequences import AtLeast, AtMost, Consequence
 from lightning_dfdl.rules.files import read_rules, write_rules
 from lightning_dfdl.rules.fingerprint import digest
-from lightning_dfdl.rules.matchers import Always, listed
-from lightning_dfdl.rules.old_pickles import settings_of
+from lightning_dfdl.rules.matchers import Always
 from lightning_dfdl.rules.rule import Rule, parts
 from lightning_dfdl.rules.space import OutputSpace, is_bin
 from lightning_dfdl.rules.word_lists import as_word_lists, kinds_of_tags
@@ -36,6 +36,7 @@ class RuleSet:
         outputs: Whether the model returns ``"logits"`` or ``"probabilities"``. By default they are logits, unless the
             model is seen to end in a sigmoid or a softmax.
         regression: Whether the one label is a number. By default it is if it has bins, or if rules read only its score.
+        missing: Cells that stand for no value in any column, such as ``["?", -999]``, beside the usual ones.
 
     >>> from lightning_dfdl.rules import Contains
     >>> rules = RuleSet([Rule("prize", Contains("prize"), "spam")], labels=["ham", "spam"])
@@ -53,6 +54,7 @@ class RuleSet:
         threshold: float = 0.5,
         outputs: Literal["logits", "probabilities"] | None = None,
         regression: bool | None = None,
+        missing: Iterable[object] = (),
     ) -> None:
         self._rules = (rules,) if isinstance(rules, Rule) else tuple(rules)
         _check_members(self._rules)
@@ -79,7 +81,9 @@ class RuleSet:
             outputs=outputs,
             regression=bool(regression),
         )
-        self.compiled = CompiledRules(self._rules, space)
+        self.missing = listed(missing, "missing") if isinstance(missing, str | int | float) else tuple(missing)
+        self.compiled = CompiledRules(self._rules, space, self.missing)
+        self.origin: Mapping[str, str] = {}  # the file that they were read from, for an audit's record
 
     @classmethod
     def from_file(
@@ -94,14 +98,18 @@ class RuleSet:
         regression: bool | None = None,
         encoding: str | None = None,
         tokenizer: Any = None,
+        missing: Iterable[object] = (),
+        sheet: str | None = None,
     ) -> "RuleSet":
         """Read a CSV, TSV, XLSX, YAML or JSON rule file. It runs no code, and its error lists every problem by cell.
 
         Args:
             path: The file, in either format of docs/rule-files.md.
             labels: The model's outputs, in order. This and the next five arguments are those of ``RuleSet``.
-            encoding: That of a text file, such as ``"cp1251"``. By default it is Unicode, or else Windows-1252.
+            encoding: That of a text file, such as ``"cp1251"``. By default it has to be Unicode.
             tokenizer: For a Hugging Face token classifier. Each row is then a word list, as in ``word_list_rules``.
+            missing: As in ``RuleSet``.
+            sheet: The sheet of a workbook, where several hold rules.
 
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -111,10 +119,10 @@ class RuleSet:
         """
         labels = _label_names(labels)
         known = {**({} if tokenizer is None else kinds_of_tags(labels)), **(concepts or {})}
-        found = read_rules(path, labels, known, multilabel=multilabel, encoding=encoding)
+        found = read_rules(path, labels, known, multilabel=multilabel, encoding=encoding, tab=sheet)
         for doubt in found.checked():
             warnings.warn(f"{path}, {doubt}", DFDLWarning, stacklevel=2)
-        return cls(
+        rules = cls(
             found.rules if tokenizer is None else as_word_lists(found.rules, tokenizer, labels),
             labels,
             concepts,
@@ -122,10 +130,13 @@ class RuleSet:
             threshold=threshold,
             outputs=outputs,
             regression=regression,
+            missing=missing,
         )
+        rules.origin = named_with_digest("sheet", path)
+        return rules
 
     def to_file(self, path: StrPath) -> None:
-        """Write the rules, in format 1 where that can hold them. A rule that needs code is refused by name.
+        """Write the rules. One that needs code is refused by name.
 
         Args:
             path: Where to write. Its suffix is ``.csv``, ``.tsv``, ``.xlsx``, ``.yaml`` or ``.json``.
@@ -139,10 +150,14 @@ class RuleSet:
         """
         write_rules(path, self._rules, regression=self.compiled.space.regression)
 
+    def __getstate__(self) -> dict[str, Any]:
+        space = self.compiled.space
+        settings = {name: getattr(self, name) for name in ("labels", "concepts", "multilabel", "threshold", "missing")}
+        outputs = self.outputs if space.declared else None
+        return {"rules": self._rules, **settings, "outputs": outputs, "regression": space.regression}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_space" in state:  # as release 0.1.0 pickled it
-            state = vars(RuleSet(state["_rules"], state["labels"], state["concepts"], **settings_of(state["_space"])))
-        vars(self).update(state)
+        RuleSet.__init__(self, **rule_set_arguments(state))
 
     def __len__(self) -> int:
         return len(self._rules)
@@ -160,7 +175,9 @@ class RuleSet:
     def fingerprint(self) -> str:
         """A hash of all that bears on training: the rules without their sources and notes, and the output space."""
         space = [self.labels, self.concepts, self.multilabel, self.threshold, self.outputs]
-        return digest([self.compiled.digests, *space, *([] if self.compiled.space.atoms else ["regression"])])
+        return digest(
+            [self.compiled.digests, *space, *([] if self.compiled.space.atoms else ["regression"]), *self.missing]
+        )
 
     def match(self, record: Any) -> list[bool]:
         """Return, for each rule in order, whether the record belongs to its input concept."""
@@ -172,11 +189,21 @@ def without(rules: RuleSet, names: Iterable[str]) -> RuleSet:
     """Return the set with some rules matching no row. Every rule keeps its number, and the output space stays."""
     if not (gone := set(names)):
         return rules
-    fewer = copy.copy(rules)
-    vars(fewer).pop("fingerprint", None)
+    fewer = object.__new__(RuleSet)
+    vars(fewer).update({name: value for name, value in vars(rules).items() if name != "fingerprint"})
     fewer._rules = tuple(replace(r, when=NOWHERE, applies_to="matching") if r.name in gone else r for r in rules)
-    fewer.compiled = CompiledRules(fewer._rules, rules.compiled.space)
+    fewer.compiled = CompiledRules(fewer._rules, rules.compiled.space, rules.missing)
     return fewer
+
+
+def same_rules(first: RuleSet, second: RuleSet, names: Iterable[str]) -> list[str]:
+    """Return those of some names under which two sets hold the same rule, about the same outputs and cells."""
+    settings = [(own.labels, own.concepts, own.multilabel, own.threshold, own.missing) for own in (first, second)]
+    uses = [own.compiled.conditions.door.uses for own in (first, second)]
+    alike = all(uses[0][field].spelt(" Ab") == uses[1][field].spelt(" Ab") for field in uses[0].keys() & uses[1].keys())
+    if settings[0] != settings[1] or not alike:
+        return []
+    return [name for name in names if first.compiled.digests[name] == second.compiled.digests.get(name)]
 
 
 def check_rules(rules: Any) -> None:

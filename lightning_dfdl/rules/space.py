@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from scipy import sparse, special
@@ -17,8 +17,15 @@ from lightning_dfdl.errors import RuleError, SetupError, suggest
 from lightning_dfdl.rules.predictions import Bools, Floats, Kind, Predictions, is_probability
 from lightning_dfdl.rules.terms import Atoms, Term
 
-if TYPE_CHECKING:
-    from lightning_dfdl.rules.consequences import Consequence
+
+class Part(Protocol):
+    """What an output space needs of a rule's consequence."""
+
+    @property
+    def on_scores(self) -> bool: ...
+    @property
+    def names(self) -> tuple[str, ...]: ...
+    def lower(self, space: "OutputSpace") -> tuple[Term, ...]: ...
 
 
 def is_bin(value: Any) -> bool:
@@ -125,13 +132,14 @@ class OutputSpace:
         shape = len(self.atoms), len(self.members)
         return sparse.csr_array((1 / np.bincount(atoms)[atoms], (atoms, concepts)), shape=shape)
 
-    def terms_of(self, part: "Consequence") -> tuple[Term, ...]:
+    def terms_of(self, part: Part) -> tuple[Term, ...]:
         """Return a consequence's terms. Equal consequences are lowered once."""
-        if part not in self._lowered:
-            self._lowered[part] = part.lower(self)
-        return self._lowered[part]
+        key = part, *vars(part).values()
+        if key not in self._lowered:
+            self._lowered[key] = part.lower(self)
+        return self._lowered[key]
 
-    def problems_of(self, part: "Consequence") -> list[str]:
+    def problems_of(self, part: Part) -> list[str]:
         """Return what keeps a consequence from making sense here."""
         scored = self.labels if self.regression and part.on_scores else ()
         if unknown := [name for name in part.names if name not in self.concepts and name not in scored]:
@@ -181,7 +189,7 @@ class OutputSpace:
         """
         finite = np.isfinite(outputs)
         if self.regression:
-            return Predictions(self.bins_of(outputs) & finite, outputs, finite[:, 0], self.kind)
+            return Predictions(self.bins_of(outputs) & finite, outputs, finite[:, 0], self.kind, self.edges)
         if logits:
             valid = finite.any(axis=1) & (finite | (outputs == -np.inf)).all(axis=1)
         else:

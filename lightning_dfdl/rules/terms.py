@@ -4,6 +4,7 @@ Adherence, the loss, ``mix``, conflicts and the guard read these, and never a co
 (labels, or a regression's bins) that it speaks of, so its size does not grow with the number of labels.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,6 +14,8 @@ from lightning_dfdl.rules.predictions import Bools, Floats, Predictions
 
 Atoms = tuple[int, ...]
 SLACK = 1e-6  # single precision cannot hold a probability of 0.3 any closer
+SHARE_OF_SMALL = 0.25  # of a small score, by which it may fall where a direction states no tolerance
+_BARELY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,21 @@ class Term:
     paired: ClassVar[bool] = False
     on_scores: ClassVar[bool] = False
 
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
-        """Return which rows obey. A term that is not paired ignores ``before``."""
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
+        """Return 0 or more where a row obeys, and less the worse it does. One that is not paired ignores ``before``."""
         raise NotImplementedError
+
+
+def _decided(obeys: Bools | np.bool_, distance: Callable[[], Floats]) -> Floats:
+    """The margin of a term on decisions. Scores, where there are any, tell the worse breach from the better."""
+    if obeys.all():
+        return np.zeros(obeys.shape)
+    return np.where(obeys, 0.0, -np.fmax(distance(), _BARELY))
+
+
+def _to_an_edge(said: Predictions, atoms: Atoms) -> Floats:
+    assert said.edges is not None
+    return np.asarray(np.abs(said.scores - said.edges[atoms, :].ravel()).min(axis=1))
 
 
 @dataclass(frozen=True)
@@ -37,8 +52,13 @@ class Wanted(Term):
     atoms: Atoms
     given: Atoms = ()
 
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
-        return np.asarray(after.on[:, self.atoms].any(axis=1) | ~after.on[:, self.given].all(axis=1))
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
+        def distance() -> Floats:
+            if after.edges is not None:
+                return _to_an_edge(after, self.atoms)
+            return np.asarray(after.scores[:, self.given].min(axis=1, initial=1) - after.mass(self.atoms))
+
+        return _decided(after.on[:, self.atoms].any(axis=1) | ~after.on[:, self.given].all(axis=1), distance)
 
 
 @dataclass(frozen=True)
@@ -47,8 +67,11 @@ class Forbidden(Term):
 
     atoms: Atoms
 
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
-        return np.asarray(~after.on[:, self.atoms].any(axis=1))
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
+        return _decided(
+            ~after.on[:, self.atoms].any(axis=1),
+            lambda: after.mass(self.atoms) if after.edges is None else _to_an_edge(after, self.atoms),
+        )
 
 
 @dataclass(frozen=True)
@@ -60,10 +83,9 @@ class Range(Term):
     high: float
     on_scores = True
 
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
         mass = after.mass(self.atoms)
-        slack = SLACK if self.atoms else SLACK * np.abs(mass)
-        return np.asarray((mass >= self.low - slack) & (mass <= self.high + slack))
+        return np.asarray(np.minimum(mass - self.low, self.high - mass) + SLACK * (1 if self.atoms else np.abs(mass)))
 
 
 @dataclass(frozen=True)
@@ -79,8 +101,8 @@ class Shares(Term):
         """The atoms that may be predicted at all."""
         return tuple(sorted(a for atoms, p in zip(self.sets, self.probabilities, strict=True) if p for a in atoms))
 
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
-        return np.ones(len(after.on), dtype=bool)
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
+        return np.zeros(len(after.on))
 
 
 @dataclass(frozen=True)
@@ -89,51 +111,63 @@ class SameDecision(Term):
 
     paired = True
 
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
         same = (after.on == before.on).all(axis=1)
         if after.kind == "regression":
             same &= after.on.any(axis=1) | np.isclose(after.mass(()), before.mass(()), rtol=SLACK, atol=0)
-        return np.asarray(same)
+        return _decided(same, lambda: np.abs(after.scores - before.scores).max(axis=1))
 
 
 @dataclass(frozen=True)
 class Steady(Term):
-    """No label's probability, or a regression's value, differs by more than ``within`` between the two inputs."""
+    """No label's probability, or a regression's value, differs by more than ``within`` between the two inputs.
+
+    A ``relative`` tolerance is a share of the value.
+    """
 
     within: float
+    relative: bool = False
     paired = on_scores = True
 
-    def shift(self, after: Predictions, before: Predictions) -> Floats:
-        """Return each row's largest move."""
-        return np.asarray(np.abs(after.scores - before.scores).max(axis=1))
-
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
-        return self.shift(after, before) <= self.within + SLACK
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
+        room = self.within * (np.abs(before.scores) if self.relative else 1)
+        return np.asarray((room + SLACK - np.abs(after.scores - before.scores)).min(axis=1))
 
 
 @dataclass(frozen=True)
 class Trend(Term):
-    """The probability of ``atoms``, or the value, moves against ``sign`` (1 is up) by no more than ``within``."""
+    """The probability of ``atoms``, or the value, moves against ``sign`` (1 is up) by no more than ``within``.
+
+    A ``relative`` tolerance is a share of the value. A ``fitted`` one shrinks with a small score, so that a risk
+    cannot fall from 1.0% to 0.1%.
+    """
 
     atoms: Atoms
     sign: int
     within: float
+    relative: bool = False
+    fitted: bool = False
     paired = on_scores = True
 
-    def shift(self, after: Predictions, before: Predictions) -> Floats:
-        """Return how far each row moves the wrong way."""
-        return self.sign * (before.mass(self.atoms) - after.mass(self.atoms))
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
+        start = before.mass(self.atoms)
+        size = np.minimum(start, 1 - start) if self.atoms else np.abs(start)
+        room = np.minimum(self.within, SHARE_OF_SMALL * size) if self.fitted else self.within
+        return np.asarray(self.sign * (after.mass(self.atoms) - start) + room * (size if self.relative else 1) + SLACK)
 
-    def holds(self, after: Predictions, before: Predictions) -> Bools:
-        return self.shift(after, before) <= self.within + SLACK
+
+def margins(terms: Iterable[Term], after: Predictions, before: Predictions | None = None) -> Floats:
+    """Return each row's least margin, with minus infinity for junk. Without ``before``, paired terms are left out."""
+    least, valid = np.full(len(after.on), np.inf), after.valid
+    with np.errstate(invalid="ignore"):
+        for term in terms:
+            if not term.paired:
+                least = np.minimum(least, term.margin(after, after))
+            elif before is not None:
+                least, valid = np.minimum(least, term.margin(after, before)), valid & before.valid
+    return np.where(valid & ~np.isnan(least), least, -np.inf)
 
 
-def obeyed(terms: tuple[Term, ...], after: Predictions, before: Predictions | None = None) -> Bools:
-    """Return which rows obey all the terms. Junk obeys nothing. Without ``before``, paired terms are left out."""
-    obeys = after.valid.copy()
-    for term in terms:
-        if not term.paired:
-            obeys &= term.holds(after, after)
-        elif before is not None:
-            obeys &= term.holds(after, before) & before.valid
-    return obeys
+def obeyed(terms: Iterable[Term], after: Predictions, before: Predictions | None = None) -> Bools:
+    """Return which rows obey all the terms. Junk obeys nothing."""
+    return margins(terms, after, before) >= 0

@@ -67,9 +67,9 @@ class Enforcer(ABC):
         """Yield answers for one row that ``nearest`` could not mend, the best first."""
         return iter(())
 
-    def blamed(self, before: Floats, after: Floats, matches: Bools, form: Form) -> Bools:
+    def blamed(self, ops: Ops, before: Array, after: Array, matches: Array, form: Form) -> Array:
         """Return a table like ``broken`` of what made each row change as it did."""
-        return np.asarray(self.broken(NUMPY, before, matches, form))
+        return self.broken(ops, before, matches, form)
 
     def enforce(
         self, scores: Floats, matches: Bools, skipped: Bools, form: Form, time_limit: float, stop: bool

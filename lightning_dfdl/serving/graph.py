@@ -1,22 +1,23 @@
 """The guard as tensor operations with no branch on any value, which ``torch.export`` and ONNX can hold."""
 
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_dfdl.rules import Always, Between, Compare, Missing, OneOf, Rule
-from lightning_dfdl.rules.matchers import And, Not, Or, fields_of, leaves
-from lightning_dfdl.rules.matchers.values import OPERATORS
+from lightning_dfdl.errors import RuleError, SetupError
+from lightning_dfdl.frames import Door, Field
+from lightning_dfdl.rules.matchers import as_condition
 from lightning_dfdl.serving.arrays import Form, Ops
-from lightning_dfdl.serving.conditions import needed_by
+from lightning_dfdl.serving.averaging import Averaging, mean_of
 from lightning_dfdl.serving.enforcer import Enforcer
-
-Categories = Mapping[Any, Sequence[Any]]
+from lightning_dfdl.serving.guard import Guard
+from lightning_dfdl.serving.tensors import TensorFrame
 
 
 def is_tracing() -> bool:
@@ -51,90 +52,147 @@ class TorchOps(Ops):
         return np.ones(flags.shape[1], dtype=bool)
 
 
-def obstacle_in(when: Any, categories: Categories) -> str | None:
-    """Return what keeps a condition out of a graph, if anything does."""
-    for leaf in leaves(when):
-        fields = fields_of(leaf)
-        if fields is None:
-            return "its condition is a Python function"
-        if None in fields:
-            return "its condition names no field"
-        if isinstance(leaf, Compare) and not categories.keys().isdisjoint(fields):
-            return "it compares fields that hold categories"
-        if isinstance(leaf, Always | Missing | Compare) or fields[0] in categories:
-            continue
-        if isinstance(leaf, OneOf) and not leaf.numbers:
-            return f"it looks for text in {leaf.field!r}, and categories= does not say which number stands for which"
-        if not (isinstance(leaf, OneOf) or (isinstance(leaf, Between) and not leaf.dated)):
-            return "its condition reads text or dates"
-    return None
+def unexportable(guard: Guard, averaging: Averaging, example: Callable[[Door], TensorFrame]) -> dict[str, str]:
+    """Return the musts that no graph can hold, each with the reason. Each condition is tried on an example."""
+    musts, door = [guard.rules[n] for n in guard.musts], guard.rules.compiled.conditions.door
+    found = {musts[n].name: "its answer takes a solver" for n in guard.enforcer.searched}
+    found |= {rule.name: "its `where` is a Python function" for rule in musts if rule.where is not None}
+    for rule in musts + averaging.limiting:
+        try:
+            as_condition(rule.when).bound(frame := example(door)).truth(frame)
+        except RuleError as error:
+            words = str(error)
+            found[rule.name] = (
+                words if words.startswith("its ") else f"{words} For text, give categories= or export from a table"
+            )
+    return found
 
 
-class GraphConditions:
-    """Evaluates conditions on a batch, as ``Conditions`` does. ``column`` returns a field's (rows,) values."""
-
-    def __init__(self, column: Callable[[Any], Tensor], categories: Categories, rows: Tensor) -> None:
-        self._column, self._categories, self._ops = column, categories, TorchOps(rows.device)
-        self._true = torch.ones_like(rows, dtype=torch.bool)
-
-    def match(self, rules: Sequence[Rule]) -> tuple[Tensor, Tensor]:
-        """Return the (rows, rules) matches, and which rows lack a value that a rule reads."""
-        needed = dict.fromkeys(unknown.field for rule in rules for unknown in needed_by(rule))
-        unknown = reduce(operator.or_, (self._holds(Missing(field)) for field in needed), ~self._true)
-        found = [self._holds(rule.when) for rule in rules]
-        return torch.stack(found, dim=1) if found else self._true[:, None][:, :0], unknown
-
-    def _among(self, field: Any, numbers: Sequence[float]) -> Tensor:
-        if not len(numbers):
-            return ~self._true
-        return (self._column(field).double()[:, None] == self._ops.constant(np.array(numbers, dtype=float))).any(dim=1)
-
-    def _holds(self, when: Any) -> Tensor:
-        if isinstance(when, And | Or):
-            return reduce(operator.and_ if isinstance(when, And) else operator.or_, map(self._holds, when.parts))
-        if isinstance(when, Not):
-            return ~self._holds(when.part)
-        if isinstance(when, Always):
-            return self._true
-        own = self._column(when.field)
-        if (names := self._categories.get(when.field)) is not None:
-            found = self._among(when.field, [code for code, name in enumerate(names) if when({when.field: name})])
-            return found | ~self._among(when.field, range(len(names))) if isinstance(when, Missing) else found
-        if isinstance(when, Missing):
-            return own.double().isnan()
-        if isinstance(when, OneOf):
-            return self._among(when.field, when.numbers)
-        if isinstance(when, Compare):
-            other = self._column(when.other).double() * self._ops.constant(when.factor)
-            return OPERATORS[when.op](own.double(), other)  # type: ignore[no-any-return]
-        bounds = when.bounds(np.float32 if own.dtype in (torch.float32, torch.bfloat16) else np.float64)
-        low, high = (self._ops.constant(float(bound)) for bound in bounds)
-        return (own.double() >= low) & (own.double() <= high)
+def check_exportable(reasons: Mapping[str, str]) -> None:
+    """Refuse the musts that ``unexportable`` found."""
+    if reasons:
+        lines = [f"The must {name!r} cannot be exported: {why}.\n" for name, why in reasons.items()]
+        more = f"So it is with {len(lines) - 10} more, which `.unexportable` lists.\n" if len(lines) > 10 else ""
+        raise RuleError(
+            f"{''.join(lines[:10])}{more}Run Guard.apply on the exported model's scores, or use leave_out=."
+        )
 
 
-def enforce_in_graph(
-    enforcer: Enforcer, scores: Tensor, matches: Tensor, failed: Tensor, form: Form, *, stop: bool
-) -> tuple[Tensor, Tensor]:
-    """Return (rows, width) scores that obey, and their decisions. A row that has no answer holds NaN and -1.
+class InGraph(NamedTuple):
+    """The guard's work before and after the model.
 
-    With ``stop``, such a row also makes the run fail.
+    Attributes:
+        guard: The guard.
+        averaging: Its variants.
+        frame: Returns some inputs as conditions read them.
+        with_value: Sets one field of the inputs in some rows.
     """
-    ops = TorchOps(scores.device)
+
+    guard: Guard
+    averaging: Averaging
+    frame: Callable[[Any, Door], TensorFrame]
+    with_value: Callable[[Any, Field, Any, Tensor], Any]
+
+    def _read(self, inputs: Any) -> TensorFrame:
+        return self.frame(inputs, self.guard.rules.compiled.conditions.door)
+
+    def rows(self, inputs: Any) -> dict[Field, Tensor]:
+        """Return the rows in which each field is averaged over."""
+        frame = self._read(inputs)
+        return self.averaging.rows(self.averaging.limits.in_graph(frame)[0], frame.everywhere())
+
+    def variants(self, inputs: Any) -> list[Any]:
+        """Return the inputs on which the model has to run."""
+        return (
+            self.averaging.variants(inputs, self.rows(inputs), self.with_value) if self.averaging.choices else [inputs]
+        )
+
+    def guarded(
+        self, inputs: Any, each: Sequence[Tensor], kind: str | None, failed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return scores, predictions and (rows, musts) reasons, given each variant's scores."""
+        guard, averaging, frame, shape = self.guard, self.averaging, self._read(inputs), each[0].shape
+        if kind is None:
+            raise SetupError(
+                "The model does not show whether it returns logits or probabilities, and a graph has to know. "
+                "Pass outputs='logits' or outputs='probabilities' to RuleSet."
+            )
+        if len(shape) > 2:
+            raise SetupError("Scores per token or pixel cannot be guarded in a graph. Run Guard.apply on its output.")
+        guard.space.check_shape((1, *map(int, shape[1:])), 1)
+        each = [own.reshape(-1, int(shape[1]) if len(shape) == 2 else 1) for own in each]  # one row may be squeezed
+        (truths, unknown), (limits, unlimited) = guard.conditions.in_graph(frame), averaging.limits.in_graph(frame)
+        failed = unknown | unlimited if failed is None else unknown | unlimited | failed
+        matches = torch.stack(truths, dim=1) if truths else failed[:, None][:, :0]
+        if averaging.choices and truths:  # every variant obeys the musts of all, so that they still agree afterwards
+            found = (torch.stack(guard.conditions.in_graph(self._read(own))[0], dim=1) for own in self.variants(inputs))
+            own, matches = matches, reduce(operator.or_, found)
+            failed = failed | (own & ~matches).any(dim=1)
+        form = Form(kind == "logits", str(each[0].dtype).removeprefix("torch."), guard.precision)
+        scores, predictions, blamed, failed = _enforced(
+            guard.enforcer, mean_of(each), matches, failed, form, guard.on_failure == "raise"
+        )
+        reasons = dict(zip(guard.musts, blamed, strict=True))
+        for rule_index, moved in (
+            averaging.reasons(each, limits, averaging.unlisted.in_graph(frame)[0]) if averaging.choices else ()
+        ):
+            reasons[rule_index] = reasons[rule_index] | moved if rule_index in reasons else moved
+        table = torch.stack([reasons[n] for n in sorted(reasons)], dim=1) if reasons else matches
+        return scores if len(shape) == 2 else scores[:, 0], predictions, table & ~failed[:, None]
+
+
+# A strict export traces Python itself, and cannot follow rules. It hands these two calls on whole, and they find their
+# guard by a number.
+_REGISTERED: dict[int, InGraph] = {}
+
+
+def register(owner: object, work: InGraph) -> int:
+    """Return the number by which ``variants`` and ``guarded`` find some work, for as long as its owner lives."""
+    if id(owner) not in _REGISTERED:
+        weakref.finalize(owner, _REGISTERED.pop, id(owner))
+    _REGISTERED[id(owner)] = work
+    return id(owner)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def variants(key: int, inputs: Any) -> list[Any]:
+    """See ``InGraph.variants``."""
+    return _REGISTERED[key].variants(inputs)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def guarded(key: int, inputs: Any, each: Sequence[Tensor], kind: str | None) -> tuple[Tensor, Tensor, Tensor]:
+    """See ``InGraph.guarded``."""
+    return _REGISTERED[key].guarded(inputs, each, kind)
+
+
+def _enforced(
+    enforcer: Enforcer, scores: Tensor, matches: Tensor, failed: Tensor, form: Form, stop: bool
+) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
+    """Return (rows, width) scores that obey, their decisions, the rows that each must changed, and those that failed.
+
+    A row that has no answer holds NaN and -1. With ``stop``, it also makes the run fail.
+    """
+    ops, blamed = TorchOps(scores.device), []
     failed = failed | ~enforcer.valid(ops, scores.double(), form)
     scores = torch.where(failed[:, None], 0.0, scores)
     if len(enforcer.owners):
-        breaks = enforcer.broken(ops, scores.double(), matches, form).any(dim=1, keepdim=True)
-        scores = torch.where(breaks, enforcer.nearest(ops, scores.double(), matches, form).to(scores.dtype), scores)
+        before = scores.double()
+        breaks = enforcer.broken(ops, before, matches, form).any(dim=1, keepdim=True)
+        scores = torch.where(breaks, enforcer.nearest(ops, before, matches, form).to(scores.dtype), scores)
         failed = failed | ~enforcer.valid(ops, scores.double(), form)
         scores = torch.where(failed[:, None], 0.0, scores)
         failed = failed | enforcer.broken(ops, scores.double(), matches, form).any(dim=1)
+        checks = enforcer.blamed(ops, before, scores.double(), matches, form) & breaks
+        by_must = ops.lift(torch.zeros_like(matches, dtype=torch.float32), enforcer.owners, checks.float())
+        blamed = list((by_must > 0).unbind(dim=1))
     if stop:
         scores = scores * _ones_unless(failed).to(scores.dtype)[:, None]
     decisions = enforcer.decisions(ops, scores.double(), form)
     scores = torch.where(failed[:, None], torch.nan, scores)
     if enforcer.space.regression:
-        return scores, scores[:, 0]
-    return scores, torch.where(failed[:, None] if decisions.ndim > 1 else failed, -1, decisions.long())
+        return scores, scores[:, 0], blamed, failed
+    return scores, torch.where(failed[:, None] if decisions.ndim > 1 else failed, -1, decisions.long()), blamed, failed
 
 
 def _ones_unless(failed: Tensor) -> Tensor:

@@ -1,30 +1,29 @@
 """The guard: no must is broken in service, and each change has a reason."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from lightning_dfdl.errors import DataError, RuleError, SetupError, suggest
+from lightning_dfdl.frames.frame import is_table
+from lightning_dfdl.migrations.guards import guard_arguments
 from lightning_dfdl.rules import Rule, RuleSet, SetField
 from lightning_dfdl.rules.predictions import Bools
-from lightning_dfdl.rules.ruleset import check_rules
+from lightning_dfdl.rules.ruleset import check_rules, same_rules
 from lightning_dfdl.rules.terms import SameDecision, Shares, Steady, Term
 from lightning_dfdl.serving.arrays import NUMPY, ROUNDING, Form
-from lightning_dfdl.serving.conditions import Conditions, is_unconditional
 from lightning_dfdl.serving.decided import Decided
 from lightning_dfdl.serving.enforcer import Enforced, Enforcer
+from lightning_dfdl.serving.matching import Matching, is_unconditional
 from lightning_dfdl.serving.multilabel import MultiLabel
 from lightning_dfdl.serving.positions import by_position, label_axis_of, padding_of
 from lightning_dfdl.serving.reasons import IN_DOUBT, Case, listing
 from lightning_dfdl.serving.regression import Regression
 from lightning_dfdl.serving.scores import GivenScores, are_logits
 from lightning_dfdl.serving.single import SingleLabel
-
-if TYPE_CHECKING:
-    from lightning_dfdl.serving.module import GuardedModel
 
 Outputs = Literal["logits", "probabilities"]
 
@@ -75,13 +74,15 @@ class Guard:
             raise SetupError(f"time_limit is {time_limit!r}. Give a number of seconds above 0.")
         self.rules, self.on_failure, self.time_limit, self.precision = rules, on_failure, time_limit, precision
         self.leave_out = (leave_out,) if isinstance(leave_out, str) else tuple(leave_out)
-        self._axis = label_axis
+        self.hierarchy, self.label_axis = hierarchy, label_axis
         self._sources = {rule.name: rule.source for rule in rules}
         for name in self.leave_out:
             if name not in self._sources:
                 raise RuleError(f"leave_out names {name!r}, which is no rule. {suggest(name, self._sources)}")
         self.space, terms = rules.compiled.space, rules.compiled.terms
         kept = [n for n, rule in enumerate(rules) if rule.level == "must" and rule.name not in self.leave_out]
+        if not kept and not self.leave_out:
+            raise RuleError("The guard has nothing to enforce, since no rule is a must. Give one the level 'must'.")
         _refuse_unenforceable([(rules[n], terms[n]) for n in kept])
         own = [tuple(t for t in rule_terms if not t.paired and not isinstance(t, Shares)) for rule_terms in terms]
         self.musts = [n for n in kept if own[n]]
@@ -90,14 +91,26 @@ class Guard:
         self._reported = {n: own[n] for n in sorted(reported) if own[n] and rules[n].level != "hint"}
         self._enforced, self._others = [rules[n] for n in self.musts], [rules[n] for n in self._reported]
         self._placed = [rule for rule in self._enforced if rule.where is not None]
-        self.conditions = Conditions(self._enforced, strict=True)
-        self.other_conditions = Conditions(self._others, strict=False)
+        self.conditions = Matching(self._enforced, rules.compiled.conditions.door, strict=True)
+        self.other_conditions = Matching(self._others, rules.compiled.conditions.door, strict=False)
         task = SingleLabel if self.space.single else partial(MultiLabel, lift=hierarchy == "lift")
         self.enforcer: Enforcer = (Regression if self.space.regression else task)(
             self.space,
             [own[n] for n in self.musts],
             [is_unconditional(rules[n]) and rules[n].where is None for n in self.musts],
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = ("leave_out", "on_failure", "time_limit", "precision", "hierarchy", "label_axis")
+        return {name: getattr(self, name) for name in ("rules", *settings)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Guard.__init__(self, **guard_arguments(state))
+
+    def guaranteed(self, rules: RuleSet) -> dict[str, str]:
+        """Return those of some rules that it enforces on every input, each with the reason."""
+        enforced = (self.rules[rule_index].name for rule_index in {*self.musts, *self.averaged})
+        return dict.fromkeys(same_rules(self.rules, rules, enforced), "the guard enforces it")
 
     def __repr__(self) -> str:
         return f"Guard({len({*self.musts, *self.averaged})} musts of {len(self.rules)} rules)"
@@ -114,9 +127,10 @@ class Guard:
         """Return decisions that obey every must. A row that already obeys keeps its scores bit for bit.
 
         Args:
-            scores: (rows, labels) logits or probabilities, as a tensor, an array or lists. A model with one output may
+            scores: (rows, labels) logits or probabilities, as a tensor, an array, lists, or a table whose columns
+                name the labels. A model with one output may
                 give (rows,). A tagger or a segmenter gives (rows, *positions, labels) or (rows, labels, *positions).
-            records: What the conditions read: a list with a record for each row, a DataFrame, a dict of columns, or a
+            records: What the conditions read: a list with a record for each row, a table, a dict of columns, or a
                 (rows, fields) array or tensor. Rules without conditions need none.
             inputs: What each ``where`` reads, and whose ``attention_mask`` marks padding. Defaults to the records.
             outputs: The kind of the scores, in place of the rule set's. If neither says, and the scores do not show it,
@@ -128,27 +142,30 @@ class Guard:
         """
         self.check_scores_suffice()
         inputs = records if inputs is None and not hasattr(records, "columns") else inputs
-        given = self.read(scores, inputs)
+        given = self.read(scores, inputs, outputs)
+        if (self.conditions.reads_records or self.other_conditions.reads_records) and is_table(records):
+            records = self.rules.compiled.conditions.frame(records)  # once, for the musts and the others
         matches, unreadable = self.conditions.match(records, given.rows)
         return self.decide(given, matches, unreadable, records, inputs, outputs, row_numbers)
 
     def wrap(
         self,
-        model: Callable[..., Any],
+        model: Any,
         fields: Sequence[Any] | None = None,
         *,
         scaler: Any = None,
         categories: Mapping[Any, Sequence[Any]] | None = None,
         decisions: bool = False,
-    ) -> "GuardedModel":
-        """Return an ``nn.Module`` from inputs to guarded scores, which exports with ``torch.export`` and to ONNX.
+    ) -> Any:
+        """Return the model with the guard inside: a ``GuardedModel``, or for an estimator a ``GuardedEstimator``.
 
         It also enforces an ``Unchanged`` over the values of a ``SetField``, by averaging the model over them.
 
         Args:
-            model: From a (rows, fields) tensor, or any other inputs, to (rows, labels) scores.
+            model: A module or a function from a (rows, fields) tensor, a table or any other inputs to (rows, labels)
+                scores. Or a fitted estimator or Pipeline, XGBoost, LightGBM, or the path of an ONNX file.
             fields: The name of each column of the inputs. Defaults to the names that the scaler was fitted on.
-            scaler: A fitted scikit-learn scaler, or a module, from raw inputs to the model's. Rules read the raw ones.
+            scaler: A fitted transformer, or a module, from raw inputs to the model's. Rules read the raw ones.
             categories: For a field that rules read as text, its values. The inputs hold a value's place in that list.
             decisions: Whether to return the predictions beside the scores, so that no caller has to derive them.
 
@@ -159,8 +176,15 @@ class Guard:
         >>> served(torch.tensor([[16.0, 2.5]])).argmax(dim=1)
         tensor([1])
         """
+        from lightning_dfdl.predicting.predictors import is_estimator
         from lightning_dfdl.serving.module import GuardedModel
 
+        if is_estimator(model):
+            from lightning_dfdl.serving.estimator import GuardedClassifier, GuardedRegressor
+
+            served = (GuardedRegressor if self.space.regression else GuardedClassifier)(self, model, scaler)
+            _ = served.served  # which refuses what cannot work
+            return served
         return GuardedModel(self, model, fields, scaler, categories, decisions)
 
     def check_scores_suffice(self) -> None:
@@ -172,10 +196,13 @@ class Guard:
                 f"inputs. Use Guard(rules).wrap(model), or Guard(rules, leave_out={names})."
             )
 
-    def read(self, scores: Any, inputs: Any) -> GivenScores:
+    def read(self, scores: Any, inputs: Any, outputs: Outputs | None = None) -> GivenScores:
         """The first step of ``apply``: read the scores, with one line for each row or position."""
         return GivenScores(
-            scores, self.space, lambda shape: label_axis_of(shape, self.space, self._placed, inputs, self._axis)
+            scores,
+            self.space,
+            lambda shape: label_axis_of(shape, self.space, self._placed, inputs, self.label_axis),
+            outputs,
         )
 
     def decide(

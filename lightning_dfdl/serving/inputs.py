@@ -1,6 +1,7 @@
 """Where a wrapped model's inputs hold the fields that rules read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,14 @@ import torch
 from torch import Tensor
 
 from lightning_dfdl.errors import SetupError, suggest
+from lightning_dfdl.frames import Door, frame_of
+from lightning_dfdl.frames.records import as_array
+from lightning_dfdl.predicting.columns import as_code_cells, as_number_cells
 from lightning_dfdl.rules.matchers import Equals
-from lightning_dfdl.serving.conditions import as_array
-from lightning_dfdl.serving.graph import Categories
+from lightning_dfdl.serving.tensors import Reading, TensorFrame
+from lightning_dfdl.tables.sheet import key
+
+Categories = Mapping[Any, Sequence[Any]]
 
 
 class Layout:
@@ -31,6 +37,8 @@ class Layout:
             return self.fields.index(field)
         if type(field) is int:
             return field
+        if len(alike := [name for name in self.fields or () if key(str(name)) == key(str(field))]) == 1:
+            return self.place(alike[0])
         remedy = "Name the columns with fields=[...]." if self.fields is None else suggest(field, self.fields)
         raise SetupError(f"A rule reads {field!r}, which is no column of the inputs. {remedy}")
 
@@ -57,11 +65,13 @@ class Layout:
 
     def code(self, field: Any, value: Any) -> float:
         """Return the number that stands for a value of a field."""
-        same = Equals(value)
-        if field in self.categories:
-            codes: Sequence[float] = [code for code, name in enumerate(self.categories[field]) if same(name)]
+        same, names = Equals(value), self.categories.get(self._name(field))
+        if names is None:
+            codes: Sequence[float] = sorted(same.numbers, key=lambda number: len(repr(number)))
         else:
-            codes = sorted(same.numbers, key=lambda number: len(repr(number)))
+            codes = sorted(
+                (code for code, name in enumerate(names) if same(name)), key=lambda code: names[int(code)] != value
+            )
         if not codes:
             raise SetupError(
                 f"A rule sets {field!r} to {value!r}, and the inputs hold numbers. "
@@ -69,14 +79,43 @@ class Layout:
             )
         return codes[0]
 
-    def with_column(self, inputs: Any, field: Any, value: float, rows: Tensor) -> Any:
-        """Return a copy of the inputs in which a field has this value in some rows."""
+    def _name(self, field: Any) -> Any:
+        return field if self.fields is None else self.fields[self.place(field)]
+
+    def with_value(self, inputs: Any, field: Any, value: Any, rows: Any) -> Any:
+        """Return a copy of the inputs in which a field has a rule's value in some rows."""
         old = self.column(inputs, field)
-        new = torch.tensor(value, dtype=old.dtype, device=old.device)
+        new = torch.tensor(self.code(field, value), dtype=old.dtype, device=old.device)
+        rows = torch.as_tensor(rows, device=old.device)
         if isinstance(inputs, Mapping):
             return {**inputs, field: torch.where(rows, new, old).reshape(inputs[field].shape)}
         chosen = torch.arange(inputs.shape[1], device=old.device) == self.place(field) % inputs.shape[1]
         return torch.where(rows[:, None] & chosen, new, inputs)
+
+    def _frame(self, column: Callable[[Any], Tensor], names: Sequence[Any], rows: Tensor, door: Door) -> TensorFrame:
+        readings = {field: Reading("category", values) for field, values in self.categories.items()}
+        return TensorFrame(column, names, readings, rows, door)
+
+    def frame(self, inputs: Any, door: Door) -> TensorFrame:
+        """Return the inputs as conditions read them in a graph."""
+        first = inputs if isinstance(inputs, Tensor) else next(iter(inputs.values()))
+        names = list(inputs) if isinstance(inputs, Mapping) else self.fields or ()
+        return self._frame(partial(self.column, inputs), names, first.reshape(first.shape[0], -1)[:, 0], door)
+
+    def example_frame(self, door: Door) -> TensorFrame:
+        """Return one row of zeros in any field."""
+        return self._frame(lambda _: torch.zeros(1), self.fields or (), torch.zeros(1), door)
+
+    def tensor_of(self, table: Any) -> Tensor:
+        """Return a table's ``fields`` as the inputs."""
+        frame = frame_of(table)
+        columns = [
+            as_code_cells(frame, field, self.categories[field])
+            if field in self.categories
+            else as_number_cells(frame, field)
+            for field in self.fields or frame.names
+        ]
+        return torch.tensor(np.column_stack(columns), dtype=torch.float32)
 
     def records(self, inputs: Any, read: Sequence[Any]) -> Any:
         """Return a copy of the inputs as ``Guard.apply`` takes records. ``read`` lists the fields that rules read."""
@@ -89,7 +128,10 @@ class Layout:
             return inputs.detach().clone()
         else:
             table = np.array(as_array(inputs))
-            fields = [*(self.fields or range(table.shape[1])), *(field for field in read if field is not None)]
+            fields = [
+                *(self.fields or range(table.shape[1])),
+                *(field for field in read if type(field) is int or (field and not self.fields)),
+            ]
             columns = {field: table[:, self.place(field)] for field in fields}
         for field, names in self.categories.items():
             if field not in columns:

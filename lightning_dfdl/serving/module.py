@@ -1,267 +1,287 @@
-"""A model with its guard inside."""
+"""A model with its guard inside, which takes raw inputs and exports as one graph."""
 
-import math
-import operator
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
-from itertools import product
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from lightning_dfdl._files import StrPath
-from lightning_dfdl.core.hooks import BatchNorm
-from lightning_dfdl.errors import RuleError, SetupError, require
-from lightning_dfdl.rules import Rule
-from lightning_dfdl.rules.matchers import fields_of
+from lightning_dfdl.errors import SetupError, require
+from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames.frame import is_table
+from lightning_dfdl.frames.records import as_array, copied
+from lightning_dfdl.migrations.guards import wrapped_attributes
+from lightning_dfdl.predicting.predictors import (
+    OnlyLabels,
+    Outputs,
+    Predictor,
+    guaranteed_by,
+    is_estimator,
+    predictor_of,
+)
+from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.predictions import shows_logits
-from lightning_dfdl.rules.records import copied
-from lightning_dfdl.rules.rule import only_paired
-from lightning_dfdl.serving.arrays import Form
-from lightning_dfdl.serving.conditions import Conditions
+from lightning_dfdl.serving import graph
+from lightning_dfdl.serving.averaging import Averaging, mean_of
 from lightning_dfdl.serving.decided import Decided
 from lightning_dfdl.serving.ending import scores_of, watched
-from lightning_dfdl.serving.graph import Categories, GraphConditions, enforce_in_graph, is_tracing, obstacle_in
 from lightning_dfdl.serving.guard import Guard
-from lightning_dfdl.serving.inputs import Layout
-from lightning_dfdl.serving.scaling import Scaling
+from lightning_dfdl.serving.inputs import Categories, Layout
+from lightning_dfdl.serving.scaling import Scaling, as_model_inputs, transformed
+from lightning_dfdl.serving.table_inputs import Spellings
 
-MAX_VARIANTS = 64
 _UNLISTED = "It holds a value that an Unchanged must does not list, and another must reads it. List the value."
 
 
 class GuardedModel(nn.Module):
-    """What ``Guard.wrap`` returns: a module from inputs to guarded scores.
+    """What ``Guard.wrap`` returns: a module from raw inputs, or from a table, to guarded scores.
 
     Attributes:
         model: The model.
         guard: The guard.
-        unexportable: The musts that no exported graph can hold, each with the reason.
+        transformer: The fitted transformer that it was given, if any.
+        kind: Whether the scores are logits or probabilities, once a run has shown it.
     """
+
+    transformer: Any = None
 
     def __init__(
         self,
         guard: Guard,
-        model: Callable[..., Any],
+        model: Any,
         fields: Sequence[Any] | None,
         scaler: Any,
         categories: Categories | None,
         decisions: bool,
     ) -> None:
         super().__init__()
-        if not callable(model):
-            raise SetupError(f"`model` is a {type(model).__name__}. Give an nn.Module from inputs to scores.")
-        self.guard, self.model, self._decisions = guard, model, decisions
+        self.guard, self.model, self.decisions = guard, model, decisions
         self.training = getattr(model, "training", False)
-        self.scaler = Scaling(scaler) if hasattr(scaler, "transform") and not callable(scaler) else scaler
-        self._layout = Layout(_fields_for(scaler, fields), categories)
-        self._outputs: Any = None
+        if hasattr(scaler, "transform") and not callable(scaler):
+            self.transformer, scaler = scaler, Scaling.of(scaler)
+        self.scaler, self.layout = scaler, Layout(_fields_for(self.transformer, fields), categories)
+        self.kind: Any = None
         self._watched = False
-        rules = guard.rules
-        self._musts, unchanged = [rules[n] for n in guard.musts], [rules[n] for n in guard.averaged]
-        self._choices = self._listed_values(unchanged)
-        # A condition that an edit could change would average a row and not its counterfactual, so it always holds.
-        self._limiting = [
-            rule
-            for rule in unchanged
-            if only_paired(rule)
-            and (read := fields_of(rule.when))
-            and self._choices.keys().isdisjoint(map(self._key, read))
-        ]
-        self._everywhere = {self._key(_edited(rule)) for rule in unchanged if rule not in self._limiting}
-        self._limits = Conditions(self._limiting, strict=True)
-        found = ((rule.name, obstacle_in(rule.when, self._layout.categories)) for rule in self._musts + self._limiting)
-        self.unexportable = {
-            **{self._musts[n].name: "its answer takes a solver" for n in guard.enforcer.searched},
-            **{rule.name: "its `where` is a Python function" for rule in self._musts if rule.where is not None},
-            **{name: obstacle for name, obstacle in found if obstacle},
-        }
+        _ = self.averaging, self.predictor  # which refuse what cannot work
 
-    def _key(self, field: Any) -> Any:
-        """Return one name for a field that rules may call by its name or by its place."""
-        names = self._layout.fields
-        return names[field] if names is not None and type(field) is int and field not in names else field
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(wrapped_attributes(state))  # type: ignore[no-untyped-call]
 
-    def _listed_values(self, unchanged: Sequence[Rule]) -> dict[Any, list[float]]:
-        choices: dict[Any, list[float]] = {}
-        for rule in unchanged:
-            field, values = self._key(_edited(rule)), getattr(rule.counterfactual, "choices", ())
-            choices[field] = sorted({*choices.get(field, ()), *(self._layout.code(field, value) for value in values)})
-        if (count := math.prod(map(len, choices.values()))) > MAX_VARIANTS:
-            raise RuleError(
-                f"Keeping {[rule.name for rule in unchanged]} unchanged takes {count:,} runs of the model a row, "
-                f"and the limit is {MAX_VARIANTS}. List fewer values, or pass some of these rules as leave_out=."
-            )
-        return choices
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("predictor", "averaging")}
+
+    @cached_property
+    def averaging(self) -> Averaging:
+        """The variants that its ``Unchanged`` musts ask for."""
+        return Averaging(self.guard, self.layout.fields or ())
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        """The model as it reads tables."""
+        takes_tensors = self.transformer is None and (self.layout.fields or self.scaler is not None)
+        return predictor_of(self.model, self.guard.space, self._encoded if takes_tensors else self.transformer)
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        """The categories as its encoders know them."""
+        return Spellings([self.transformer, self.model])
+
+    @property
+    def unexportable(self) -> dict[str, str]:
+        """The musts that no graph of tensors can hold, each with the reason."""
+        return graph.unexportable(self.guard, self.averaging, self.layout.example_frame)
+
+    def guaranteed(self, rules: RuleSet) -> Mapping[str, str]:
+        """Return those of some rules that hold for all inputs, each with the reason."""
+        own = guaranteed_by(self.model, rules)  # a change that the guard makes could undo one of these
+        same = not self.guard.musts or all(
+            self.guard.rules[n].name in guaranteed_by(self.model, self.guard.rules) for n in self.guard.musts
+        )
+        return {**(own if same and not self.guard.averaged else {}), **self.guard.guaranteed(rules)}
+
+    def _reads_as_table(self, inputs: Any, more: Any, named: Any) -> bool:
+        if more or named or inputs is None:
+            return False
+        if not callable(self.model) or is_estimator(self.model):
+            return True
+        return is_table(inputs) and bool(
+            not isinstance(inputs, list) or self.layout.fields or hasattr(self.model, "table_columns")
+        )
 
     def forward(self, inputs: Any = None, *more: Any, records: Any = None, **named: Any) -> Any:
         """Return guarded scores, or with ``decisions`` the scores and the predictions.
 
         Args:
-            inputs: The model's first argument, in raw units. Conditions read it, or without it the named arguments.
+            inputs: A table, or the model's first argument in raw units. Conditions read it, or else ``named``.
             more: The model's further arguments.
             records: What the conditions read instead, such as the texts behind some tokens.
             named: The model's named arguments.
         """
-        if is_tracing():
+        if graph.is_tracing():
             scores, predictions = self._in_graph(inputs, more, named, records)
         else:
             raw, decided = self._decide(inputs, more, named, records)
-            scores, predictions = torch.where(decided.scores == raw, raw, decided.scores), decided.predictions
-        return (scores, predictions) if self._decisions else scores
+            scores, predictions = decided.scores, decided.predictions
+            scores = torch.where(scores == raw, raw, scores) if isinstance(scores, Tensor) else scores
+        return (scores, predictions) if self.decisions else scores
 
     def decide(self, inputs: Any = None, *more: Any, records: Any = None, **named: Any) -> Decided:
         """Like calling the module, but return what ``Guard.apply`` does, with each row's reasons."""
         decided: Decided = self._decide(inputs, more, named, records)[1]
         return decided
 
-    def _variants(self, raw: Any, limits: Tensor | None) -> list[Any]:
-        """Return the inputs with each combination of the listed values, in the rows where their rule matches."""
-        rows = {}
-        for field in self._choices:
-            rows[field] = torch.ones_like(self._layout.column(raw, field), dtype=torch.bool)
-            if field not in self._everywhere and limits is not None:
-                own = [limits[:, n] for n, rule in enumerate(self._limiting) if self._key(_edited(rule)) == field]
-                rows[field] = reduce(operator.or_, own).to(rows[field].device)
-        variants = []
-        for values in product(*self._choices.values()):
-            variants.append(raw)
-            for field, value in zip(self._choices, values, strict=True):
-                variants[-1] = self._layout.with_column(variants[-1], field, value, rows[field])
-        return variants
+    def scored(self, inputs: Any) -> tuple[Any, Decided]:
+        """Return the scores as they reached the guard, and what ``decide`` does."""
+        found: tuple[Any, Decided] = self._decide(inputs, (), {}, None)
+        return found
+
+    def guarded_outputs(self, frame: Frame) -> Outputs:
+        """Return a table's guarded scores with their kind, as an audit reads them."""
+        scores = self.decide(frame).scores
+        return Outputs(scores.reshape(len(frame), -1), self.kind)
+
+    def _encoded(self, table: Any) -> Any:
+        return self._scaled(self.layout.tensor_of(table))
 
     def _scaled(self, raw: Any) -> Any:
-        scaled = raw if self.scaler is None else self.scaler(raw)
-        return scaled.to(_precision_of(self.model)) if isinstance(self.scaler, Scaling) else scaled
+        if isinstance(self.scaler, Scaling):
+            return as_model_inputs(self.scaler(raw), self.model, raw.device)
+        if self.transformer is None:
+            return raw if self.scaler is None else self.scaler(raw)
+        if graph.is_tracing():
+            raise SetupError(
+                f"This {type(self.transformer).__name__} does more than scale and shift each column, so torch cannot "
+                "export it. Pass a table to to_onnx, or as scaler= an nn.Module from raw inputs to the model's."
+            )
+        return as_model_inputs(transformed(self.transformer, as_array(raw).astype(np.float64)), self.model, raw.device)
 
-    def _scores(self, variants: list[Any], more: Any, named: Any, *, by_name: bool) -> tuple[Tensor, Any]:
-        """Return the model's scores, averaged over the variants, and their kind if it is known."""
+    def _run(self, raw: Any, more: Any, named: Any, by_name: bool) -> Any:
+        return self.model(**self._scaled(raw)) if by_name else self.model(self._scaled(raw), *more, **named)
 
-        def run(raw: Any) -> Any:
-            return self.model(**self._scaled(raw)) if by_name else self.model(self._scaled(raw), *more, **named)
-
-        if self._choices and isinstance(self.model, nn.Module) and any(map(_varies, self.model.modules())):
+    def _scores(self, variants: list[Any], run: Callable[[Any], Any]) -> list[Tensor]:
+        """Return the model's scores for each variant. Its first run shows their kind, if anything does."""
+        if self.averaging.choices and isinstance(self.model, nn.Module) and any(map(_varies, self.model.modules())):
             raise SetupError("Unchanged cannot hold while dropout or batch normalisation trains. Call .eval() first.")
-        if self._watched:
-            first, kind = scores_of(run(variants[0])), self._outputs
-        else:
-            first, kind = watched(lambda: run(variants[0]), self.guard.space)
-        if len(variants) == 1:
-            return first, kind
-        rest = [scores_of(run(raw)) for raw in variants[1:]]
-        mean = (sum((own.double() for own in rest), first.double()) / len(variants)).to(first.dtype)
-        return torch.where(reduce(operator.and_, (own == first for own in rest)), first, mean), kind
+        found = []
+        if not self._watched:
+            first, self.kind = watched(partial(run, variants[0]), self.guard.space)
+            found, self._watched = [first], True
+        return found + [scores_of(run(raw)) for raw in variants[len(found) :]]
+
+    def _of_tables(self, variants: list[Frame]) -> list[Tensor]:
+        try:
+            found = [self.predictor.outputs(frame) for frame in variants]
+        except OnlyLabels:
+            raise SetupError(
+                "The guard changes scores, and the model gives only labels. Give it a predict_proba."
+            ) from None
+        self.kind = "logits" if self.guard.space.regression else found[-1].kind or self.kind
+        return [
+            torch.tensor(own.values[:, 0] if self.guard.space.regression and own.values.shape[1] == 1 else own.values)
+            for own in found
+        ]
 
     def _raw(self, inputs: Any, named: Any, records: Any) -> Any:
-        if records is not None and self._choices:
+        if records is not None and self.averaging.choices:
             raise SetupError("Unchanged edits the inputs, so the conditions have to read them too. Leave records= out.")
-        self._layout.check(inputs if records is None else records)
+        self.layout.check(inputs if records is None else records)
         return named if inputs is None else inputs
 
+    def _records(self, raw: Any) -> Any:
+        guard = self.guard
+        if guard.conditions.reads_records or self.averaging.choices or self.layout.fields:
+            return self.layout.records(
+                raw, guard.conditions.conditions.fields + self.averaging.limits.conditions.fields
+            )
+        return copied(raw) if guard.other_conditions.reads_records else raw
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _decide(self, inputs: Any, more: Any, named: Any, records: Any) -> tuple[Tensor, Decided]:
-        raw, guard, layout = self._raw(inputs, named, records), self.guard, self._layout
-        needed = guard.conditions.reads_records or self._limiting or layout.fields
-        if isinstance(records, Tensor) or (records is None and needed):
-            records = layout.records(raw if records is None else records, guard.conditions.fields + self._limits.fields)
+    def _decide(self, inputs: Any, more: Any, named: Any, records: Any) -> tuple[Any, Decided]:
+        raw, guard, averaging = self._raw(inputs, named, records), self.guard, self.averaging
+        if of_table := self._reads_as_table(inputs, more, named):
+            raw = guard.rules.compiled.conditions.frame(raw)
+        records_of: Callable[[Any], Any] = (lambda frame: frame) if of_table else self._records
+        if records is None or isinstance(records, Tensor):
+            records = records_of(raw if records is None else records)
         elif isinstance(records, Mapping | np.ndarray):  # they may be views of inputs that the model scales in place
             records = copied(records)
-        shown = records if records is not None else copied(raw) if guard.other_conditions.reads_records else raw
-        read = self._scaled(copied(raw)) if guard.rules.compiled.placed else raw
-        limits, unreadable = self._limits.match(records)
-        variants = self._variants(raw, torch.from_numpy(limits))
-        edited = [layout.records(own, guard.conditions.fields) for own in variants if self._choices]
-        scores, kind = self._scores(variants, more, named, by_name=inputs is None)
-        if scores.ndim < 2 and (scores.ndim == 0 or not guard.space.fits(1) or (len(scores) > 1 and _rows(raw) == 1)):
-            scores = scores[None]  # a batch of one row, which the model squeezed
+        read = self._scaled(copied(raw)) if guard.rules.compiled.placed and not of_table else raw
+        variants, unreadable = [raw], dict[int, str]()
+        if averaging.choices:
+            unlisted = averaging.unlisted.match(records)[0]
+            limits, unreadable = averaging.limits.match(records, len(unlisted))
+            rows = averaging.rows(list(limits.T), np.ones(len(limits), dtype=bool))
+            variants = averaging.variants(raw, rows, self.spellings.with_value if of_table else self.layout.with_value)
+        edited = [records_of(own) for own in variants if averaging.choices]
+        each = (
+            self._of_tables(variants)
+            if of_table
+            else self._scores(variants, lambda own: self._run(own, more, named, inputs is None))
+        )
+        if (first := each[0]).ndim < 2 and (
+            first.ndim == 0 or not guard.space.fits(1) or (len(first) > 1 and _rows(raw) == 1)
+        ):
+            each = [own[None] for own in each]  # a batch of one row, which the model squeezed
+        scores = mean_of(each).numpy() if of_table else mean_of(each)
         given = guard.read(scores, read)
-        self._watched, self._outputs = True, kind or ("logits" if shows_logits(given.values) else None)
+        self.kind = self.kind or ("logits" if shows_logits(given.values) else None)
         matches, problems = guard.conditions.match(records, given.rows)
         if edited:  # every variant obeys the musts of all, so that they still agree afterwards
             own, matches = matches, np.any([guard.conditions.match(r, len(matches))[0] for r in edited], axis=0)
             problems = dict.fromkeys(np.flatnonzero((own & ~matches).any(axis=1)).tolist(), _UNLISTED) | problems
-        decided = guard.decide(given, matches, unreadable | problems, shown, read, self._outputs)
-        for number in guard.averaged:
-            rule = guard.rules[number]
-            rows = limits[:, self._limiting.index(rule)] if rule in self._limiting else np.ones(given.rows, dtype=bool)
-            decided.add_reason(number, given.like(rows))
+        decided = guard.decide(given, matches, unreadable | problems, records, read, self.kind)
+        for rule_index, moved in (
+            averaging.reasons(each, *(list(torch.tensor(own.T)) for own in (limits, unlisted))) if edited else ()
+        ):
+            decided.add_reason(rule_index, given.like(moved.cpu().numpy()))
         return scores, decided
 
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def _ready_for_graph(self, inputs: Any) -> tuple[int, Any]:
+        """Return the graph's key, and the scores' kind. Dynamo runs this on the example, and does not trace it."""
+        graph.check_exportable(self.unexportable)
+        if not self._watched and isinstance(inputs, Tensor) and type(inputs) is Tensor and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            self.kind, self._watched = watched(lambda: self.model(self._scaled(inputs)), self.guard.space)[1], True
+        return graph.register(
+            self, graph.InGraph(self.guard, self.averaging, self.layout.frame, self.layout.with_value)
+        ), self.kind
+
     def _in_graph(self, inputs: Any, more: Any, named: Any, records: Any) -> tuple[Tensor, Tensor]:
-        self._check_exportable()
-        raw, guard, layout = self._raw(inputs, named, records), self.guard, self._layout
-        shown = raw if records is None else records
-        first = shown if isinstance(shown, Tensor) else next(iter(shown.values()))
-        rows = first.reshape(first.shape[0], -1)[:, 0]
-
-        def match(own: Any, rules: Sequence[Rule]) -> tuple[Tensor, Tensor]:
-            return GraphConditions(lambda field: layout.column(own, field), layout.categories, rows).match(rules)
-
-        (matches, failed), (limits, unknown) = match(shown, self._musts), match(shown, self._limiting)
-        variants, failed = self._variants(raw, limits), failed | unknown
-        if self._choices and self._musts:
-            own, matches = matches, reduce(operator.or_, (match(variant, self._musts)[0] for variant in variants))
-            failed = failed | (own & ~matches).any(dim=1)
-        scores, kind = self._scores(variants, more, named, by_name=inputs is None)
+        raw = named if inputs is None else inputs
+        key, kind = self._ready_for_graph(None if more or named else inputs)
+        variants = graph.variants(key, raw)
         if kind is None:
-            raise SetupError(
-                "The model does not show whether it returns logits or probabilities, and a graph has to know. "
-                "Pass outputs='logits' or outputs='probabilities' to RuleSet."
-            )
-        if scores.ndim > 2:
-            raise SetupError("Scores per token or pixel cannot be guarded in a graph. Run Guard.apply on its output.")
-        guard.space.check_shape((1, *map(int, scores.shape[1:])), 1)
-        form = Form(kind == "logits", str(scores.dtype).removeprefix("torch."), guard.precision)
-        table = scores if scores.ndim == 2 else scores[:, None]
-        table, predictions = enforce_in_graph(
-            guard.enforcer, table, matches, failed, form, stop=guard.on_failure == "raise"
-        )
-        return table if scores.ndim == 2 else table[:, 0], predictions
+            self._raw(inputs, named, records)
+            kind = watched(lambda: self._run(variants[0], more, named, inputs is None), self.guard.space)[1]
+        each = [scores_of(self._run(own, more, named, inputs is None)) for own in variants]
+        scores, predictions, _ = graph.guarded(key, raw if records is None else records, each, kind)
+        return scores, predictions
 
-    def _check_exportable(self) -> None:
-        if self.unexportable:
-            lines = [f"The must {name!r} cannot be exported: {why}.\n" for name, why in self.unexportable.items()]
-            more = f"So it is with {len(lines) - 10} more, which `.unexportable` lists.\n" if len(lines) > 10 else ""
-            raise RuleError(
-                f"{''.join(lines[:10])}{more}Run Guard.apply on the exported model's scores, or use leave_out=."
-            )
+    def abstaining(self) -> "GuardedModel":
+        """Return it with a guard that marks the rows which have no answer."""
+        other = copy.copy(self)
+        other.guard = copy.copy(self.guard)
+        other.guard.on_failure = "abstain"
+        return other
 
-    def to_onnx(self, path: StrPath, example: Tensor) -> None:
-        """Write one ONNX file that takes any batch size, with the model in evaluation mode.
+    def to_onnx(self, path: StrPath, example: Any) -> None:
+        """Write one ONNX file that takes any batch size. It is kept only if it answers as Python does.
 
         Args:
-            path: The file. It takes ``inputs``, and gives ``scores`` and, with ``decisions``, ``predictions``.
-            example: (rows, fields) inputs of the type that the file is to take.
+            path: The file.
+            example: A table, for a file with an input for each column and the outputs ``scores``, ``predictions`` and
+                ``reasons``. Or a (rows, fields) tensor, for one that takes ``inputs`` of that type, and gives
+                ``scores`` and, with ``decisions``, ``predictions``.
         """
         require("onnxscript", "onnx")
-        self._check_exportable()
-        modes = [(module, module.training) for module in self.modules()]
-        example = torch.cat([example[:2], example[:1]])  # a batch of one would be fixed at one
-        try:
-            with torch.no_grad():
-                self.eval()(example)  # a mistake gets its own message here, and not the exporter's
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            torch.onnx.export(
-                self,
-                (example,),
-                str(path),
-                input_names=["inputs"],
-                output_names=["scores", "predictions"][: 1 + self._decisions],
-                dynamic_shapes=({0: torch.export.Dim("rows", min=2)},),  # torch 2.9 asks it. The file takes 1 too
-                dynamo=True,
-                external_data=False,
-                verbose=False,
-            )
-        finally:
-            for module, training in modes:
-                module.training = training
+        from lightning_dfdl.serving.exporting.checking import export
 
-
-def _edited(rule: Rule) -> Any:
-    return getattr(rule.counterfactual, "field", None)
+        export(self, path, example)
 
 
 def _rows(raw: Any) -> int:
@@ -272,11 +292,6 @@ def _varies(module: nn.Module) -> bool:
     return module.training and (
         isinstance(module, BatchNorm) or ("Dropout" in type(module).__name__ and vars(module).get("p") != 0)
     )
-
-
-def _precision_of(model: Any) -> torch.dtype:
-    parameters = model.parameters() if isinstance(model, nn.Module) else ()
-    return next((parameter.dtype for parameter in parameters if parameter.is_floating_point()), torch.float32)
 
 
 def _fields_for(scaler: Any, fields: Sequence[Any] | None) -> Sequence[Any] | None:

@@ -122,11 +122,12 @@ class MultiLabel(Enforcer):
         on = self.decisions(ops, scores, form)
         return self._matching(ops, self._unmet(ops, on, on) + self._out_of_range(ops, scores, form), matches)
 
-    def blamed(self, before: Floats, after: Floats, matches: Bools, form: Form) -> Bools:
+    def blamed(self, ops: Ops, before: Array, after: Array, matches: Array, form: Form) -> Array:
         """A clause had a part if no label that stayed as it was satisfies it."""
-        first, last = (self.decisions(NUMPY, scores, form) for scores in (before, after))
-        found = self._unmet(NUMPY, first | last, first & last) + self._out_of_range(NUMPY, before, form)
-        return np.asarray(self._matching(NUMPY, found, matches))
+        first, last = (self.decisions(ops, scores, form) for scores in (before, after))
+        return self._matching(
+            ops, self._unmet(ops, first | last, first & last) + self._out_of_range(ops, before, form), matches
+        )
 
     def _cuts(self, form: Form) -> tuple[float, float]:
         """Return the greatest probability that is clearly off, and the least that is clearly on."""

@@ -11,7 +11,7 @@ from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.positions import Grid
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.terms import Term, obeyed
-from lightning_dfdl.serving.arrays import Form
+from lightning_dfdl.serving.arrays import NUMPY, Form
 from lightning_dfdl.serving.enforcer import CONFLICT, JUNK, Enforcer
 
 IN_DOUBT = (
@@ -87,7 +87,7 @@ class Case(NamedTuple):
         """Return a (rows, rules) table of which rules changed each row."""
         table, lines = np.zeros((len(changed) // self.size, len(self.rules)), dtype=bool), np.flatnonzero(changed)
         with np.errstate(all="ignore"):
-            blamed = enforcer.blamed(self.before[lines], self.after[lines], self.matches[lines], self.forms[0])
+            blamed = enforcer.blamed(NUMPY, self.before[lines], self.after[lines], self.matches[lines], self.forms[0])
         places, checks = np.nonzero(blamed)
         table[lines[places] // self.size, np.array(self.musts, dtype=np.int64)[enforcer.owners[checks]]] = True
         return table

@@ -1,6 +1,6 @@
-"""A fitted scikit-learn scaler as a module, so that it can be exported in front of the model."""
+"""A fitted scikit-learn transformer in front of a model that takes tensors."""
 
-import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,46 +8,69 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.frames.records import as_array
+from lightning_dfdl.predicting.encoding import encoded
+
+_LINEAR = {"StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler", "Pipeline", "ColumnTransformer"}
+
+
+def steps_of(fitted: Any) -> Iterator[Any]:
+    """Yield an estimator and each one inside it."""
+    yield fitted
+    inner = (
+        getattr(fitted, "steps", None)
+        or getattr(fitted, "transformers_", None)
+        or getattr(fitted, "transformer_list", ())
+    )
+    for _, step, *_ in inner:
+        yield from () if step is None or isinstance(step, str) else steps_of(step)
+
+
+def _only_scales(step: Any) -> bool:
+    passes_through = type(step).__name__ == "FunctionTransformer" and step.func is None
+    return passes_through or (type(step).__name__ in _LINEAR and not getattr(step, "clip", False))
+
+
+def transformed(transformer: Any, rows: Any) -> Any:
+    """Run a transformer, whole, on an array of raw inputs."""
+    if hasattr(transformer, "feature_names_in_"):
+        import pandas as pd
+
+        rows = pd.DataFrame(rows, columns=transformer.feature_names_in_)
+    return np.asarray(encoded(transformer, rows.copy(), len(rows)), dtype=np.float64)
 
 
 class Scaling(nn.Module):
-    """``inputs * scale + shift`` in double precision, measured from a scaler's ``transform``."""
+    """``inputs * scale + shift``, which a graph can hold. It stays on the CPU and in double precision."""
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, scaler: Any) -> None:
+    def __init__(self, scale: Any, shift: Any) -> None:
         super().__init__()
-        width = getattr(scaler, "n_features_in_", None)
-        if width is None:
-            raise SetupError(f"scaler is a {type(scaler).__name__} that has not been fitted. Call its fit first.")
-        probes = np.random.default_rng(0).normal(size=(16, width)) * np.logspace(-3, 9, 16)[:, None]
-        try:
-            (shift, far), expected = (
-                _transformed(scaler, np.full((2, width), [[0], [2.0**30]])),
-                _transformed(scaler, probes),
-            )
-            scale = (far - shift) / 2.0**30
-            linear = expected.shape == probes.shape and np.allclose(probes * scale + shift, expected, rtol=1e-6)
-        except (ValueError, TypeError):
-            linear = False
-        if not linear:
-            raise SetupError(
-                f"This {type(scaler).__name__} does more than scale and shift each column. "
-                "Pass as scaler= an nn.Module from raw inputs to the model's inputs."
-            )
         self.register_buffer("scale", torch.tensor(scale))
         self.register_buffer("shift", torch.tensor(shift))
 
+    @classmethod
+    def of(cls, transformer: Any) -> "Scaling | None":
+        """Return what a transformer does, if that is only to scale and shift each column in its place."""
+        if (width := getattr(transformer, "n_features_in_", None)) is None and hasattr(transformer, "get_params"):
+            raise SetupError(f"scaler is a {type(transformer).__name__} that has not been fitted. Call its fit first.")
+        if width is None or not all(map(_only_scales, steps_of(transformer))):
+            return None
+        shift, *moved = transformed(transformer, np.vstack([np.zeros(width), np.eye(width) * 2.0**30]))
+        slopes = (np.array(moved) - shift) / 2.0**30
+        return cls(slopes.diagonal().copy(), shift) if np.array_equal(slopes, np.diag(slopes.diagonal())) else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Scaling":
+        return self  # .half() would round a mean of 2020 to whole numbers, and not every device has doubles
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return inputs.double() * self.scale + self.shift
+        return inputs.to(self.scale.device).double() * self.scale + self.shift
 
 
-def _transformed(scaler: Any, rows: Any) -> Any:
-    if hasattr(scaler, "feature_names_in_"):
-        import pandas as pd
-
-        rows = pd.DataFrame(rows, columns=scaler.feature_names_in_)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the probes lie far outside the data
-        return np.asarray(scaler.transform(rows.copy()), dtype=np.float64)
+def as_model_inputs(scaled: Any, model: object, device: torch.device) -> Tensor:
+    """Return transformed rows in the model's precision."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    dtype = next((own.dtype for own in parameters if own.is_floating_point()), torch.float32)
+    return (scaled if isinstance(scaled, Tensor) else torch.tensor(as_array(scaled))).to(dtype).to(device)

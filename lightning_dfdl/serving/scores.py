@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.frames.records import as_array
+from lightning_dfdl.predicting.given import unnamed
+from lightning_dfdl.predicting.names import ScoreColumns
 from lightning_dfdl.rules.predictions import Floats, shows_logits
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.serving.arrays import ROUNDING
-from lightning_dfdl.serving.conditions import as_array
+from lightning_dfdl.serving.reasons import IN_DOUBT
 
 
 class GivenScores:
@@ -22,11 +25,12 @@ class GivenScores:
         dtype: The name of their format.
     """
 
-    def __init__(self, scores: Any, space: OutputSpace, label_axis: Callable[[tuple[int, ...]], int | None]) -> None:
+    def __init__(
+        self, scores: Any, space: OutputSpace, label_axis: Callable[[tuple[int, ...]], int | None], outputs: str | None
+    ) -> None:
         scores = scores.get("logits", scores) if isinstance(scores, Mapping) else getattr(scores, "logits", scores)
-        names = [str(name) for name in getattr(scores, "columns", ())]
-        if sorted(names) == sorted(space.labels) and tuple(names) != space.labels:
-            raise SetupError(f"The scores' columns are not in the labels' order. Give scores[{list(space.labels)}].")
+        scores, names = unnamed(scores) if hasattr(scores, "columns") or hasattr(scores, "to_list") else (scores, ())
+        self._columns = ScoreColumns(names, space) if names else None
         self._tensor = scores.new_empty(0) if hasattr(scores, "new_empty") else None
         try:
             array = np.asarray(as_array(scores))
@@ -49,6 +53,14 @@ class GivenScores:
         self.rows, self.grid, width = len(last), last.shape[1:-1], last.shape[-1]
         space.check_shape((self.rows, width), self.rows)
         self.values: Floats = last.astype(np.float64, order="C").reshape(-1, width)
+        kind = outputs or (
+            space.outputs if space.declared else "logits" if names and shows_logits(self.values) else None
+        )
+        if self._columns:
+            if self._columns.opposite and kind is None:
+                raise SetupError(IN_DOUBT)
+            self._logits = kind == "logits"
+            self.values = self._columns.ordered(self.values, logits=self._logits)
         dtype = array.dtype.name if self._tensor is None else str(scores.dtype).removeprefix("torch.")
         self.dtype = dtype if dtype in ROUNDING else "float64"
 
@@ -68,6 +80,7 @@ class GivenScores:
 
     def shaped(self, values: Floats) -> Any:
         """Return scores in the shape and the kind of array that came in."""
+        values = self._columns.restored(values, logits=self._logits) if self._columns else values
         return self.laid_out(values).reshape(self._shape)
 
 

@@ -98,15 +98,20 @@ class SingleLabel(Enforcer):
             found = ops.xp.concatenate([found, (masses < low) | (masses > high)], axis=1)
         return found & ops.take(matches, self.owners)
 
-    def blamed(self, before: Floats, after: Floats, matches: Bools, form: Form) -> Bools:
+    def blamed(self, ops: Ops, before: Array, after: Array, matches: Array, form: Form) -> Array:
         """Beside what the row broke: musts that forbid a label which it preferred, and bounds that it now rests on."""
-        own, chosen = self._weights(NUMPY, before, form) / self._bias, self.decisions(NUMPY, after, form)
-        passed_over = (own > np.take_along_axis(own, chosen[:, None], axis=1)) @ self._bans.T > 0
-        first, last = (self._weights(NUMPY, scores, form) @ self._members for scores in (before, after))
-        low, high = self._inside(form).T
-        resting = (np.minimum(last - low, high - last) < 2 * form.rounding) & (abs(last - first) > 4 * form.rounding)
-        found = np.hstack([passed_over, resting]) & matches[:, self.owners]
-        return np.asarray(found | super().blamed(before, after, matches, form))
+        xp, weights = ops.xp, self._weights(ops, before, form)
+        own, chosen = (
+            weights / ops.constant(self._bias),
+            self.decisions(ops, after, form)[:, None] == ops.constant(self._labels),
+        )
+        found = ops.floats(own > xp.where(chosen, own, 0.0).sum(axis=1, keepdims=True)) @ ops.constant(self._bans.T) > 0
+        if self._ranges:
+            first, last = (own @ ops.constant(self._members) for own in (weights, self._weights(ops, after, form)))
+            (low, high), rounding = map(ops.constant, self._inside(form).T), ops.constant(form.rounding)
+            resting = (xp.minimum(last - low, high - last) < 2 * rounding) & (abs(last - first) > 4 * rounding)
+            found = xp.concatenate([found, resting], axis=1)
+        return (found & ops.take(matches, self.owners)) | self.broken(ops, before, matches, form)
 
     def _inside(self, form: Form) -> Floats:
         return np.array([form.inside(t.low, t.high, len(self._labels)) for t in self._ranges]).reshape(-1, 2)

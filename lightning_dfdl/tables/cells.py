@@ -9,7 +9,7 @@ from typing import Any
 from lightning_dfdl.errors import DataError
 
 NO_VALUE = frozenset({"", "na", "n/a", "nan", "nat", "null", "<na>", "#n/a"})  # in lower case
-NO_NUMBER = NO_VALUE | {"none"}  # among words, "None" may be a value
+NO_NUMBER = NO_VALUE | {"none", "?"}  # among words, these may be values
 _BRACKETED = re.compile(r"\[.*\]|\{.*\}|\((?:\s*['\"].*)?\)|set\(\)", re.DOTALL)
 _ITEM = re.compile(r"""(?:np\.\w+\()?("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\)?|([^\s,;][^,;]*)""")
 _DAYS = ("%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y")
@@ -21,6 +21,8 @@ def as_text(value: Any) -> str:
     """Return a value as a cell, from which it can be read again."""
     if isinstance(value, str):
         return value
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     if isinstance(value, list | tuple):
         return json.dumps([as_text(item) for item in value], ensure_ascii=False)
     if value is None or value != value:

@@ -59,7 +59,7 @@ def read_delimited(path: StrPath, wanted: Wanted, limits: Limits, encoding: str 
                 continue
             for row, column, lines in swallowing[:5]:
                 message = f"Its quotation marks enclose {lines} lines that look like rows. They were read as one cell."
-                sheet.report(row, column, message, doubt=True)
+                sheet.report(row, column, message, doubt=True, unread=True)
             return sheet
     raise DataError(
         f"{path}, row {number + 1}: a quotation mark is not closed, or text follows it. "

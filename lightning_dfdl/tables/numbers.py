@@ -6,6 +6,7 @@ from lightning_dfdl.errors import DataError
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
 _SIMPLE = re.compile(r"-?\d+(?:\.\d{1,2}|\.\d{4,})?", re.ASCII)
+_MONEY = re.compile(r"(?=.*[$€£])(?P<sign>[+-]?)[$€£]? ?(?P<amount>[\d.,]+) ?[$€£]?")
 _GROUPED = {
     ",": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
@@ -23,11 +24,19 @@ def with_point(text: str, *, decimal_comma: bool) -> str:
 
 
 def parse_number(text: str, *, decimal_comma: bool = False) -> float:
-    """Read ``0.8``, ``0,8``, ``80%`` or ``1,234.5``. ``decimal_comma`` says that the file's own locale writes 0,8."""
+    """Read ``0.8``, ``0,8``, ``80%``, ``$10,000`` or ``1,234.5``. With ``decimal_comma``, the file writes 0,8."""
     if _SIMPLE.fullmatch(text):
         return float(text)
     plain = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))|\s+(?=%)", "", text.strip()).replace("\N{MINUS SIGN}", "-")
     percent, plain = plain.endswith("%"), plain.removesuffix("%")
+    if money := _MONEY.fullmatch(plain):
+        plain = money["sign"] + money["amount"]
+        if "€" not in text:  # dollars and pounds have a decimal point in any file
+            plain, decimal_comma = plain.replace(",", "") if _GROUPED[","].fullmatch(plain) else plain, False
+        elif _GROUPED[mark := "." if decimal_comma else ","].fullmatch(plain):
+            plain = plain.replace(mark, "")
+        elif _GROUPED["."].fullmatch(plain):
+            decimal_comma = True  # which refuses €1.000
     for mark, pattern in _GROUPED.items():
         if not pattern.fullmatch(plain):
             continue

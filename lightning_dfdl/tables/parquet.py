@@ -1,6 +1,6 @@
 """Parquet files. Their values become the text that a CSV file would hold, so that both read alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -30,21 +30,19 @@ def read_parquet(path: StrPath) -> Sheet:
     table = _load(path)
     kept = [place for place, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
     table = table.select(kept)
-    sheet = Sheet(path, table.column_names, has_cells=False)
+    sheet = Sheet(path, table.column_names, has_cells=False, arrow=table)
     sheet.rows = [list(row) for row in zip(*map(_texts, table.columns), strict=True)]
     sheet.numbers = list(range(1, len(sheet.rows) + 1))
-    sheet.lists = {
-        place for place, column in enumerate(table.columns) if str(column.type).partition("<")[0].endswith("list")
-    }
+    kinds = [str(column.type).partition("<")[0] for column in table.columns]
+    sheet.lists = {place for place, kind in enumerate(kinds) if kind.endswith("list")}
+    sheet.strings = {place for place, kind in enumerate(kinds) if "string" in kind or "binary" in kind}
     return sheet
 
 
-def write_parquet(path: StrPath, columns: Mapping[str, Sequence[Any]], *, after: StrPath | None = None) -> None:
-    """Write columns, after those of another Parquet file if one is named."""
-    table = pa.table(dict(columns))
-    if after is not None:
-        added, table = table, _load(after)
-        for name in added.column_names:
-            table = table.append_column(name, added[name])
+def write_parquet(path: StrPath, columns: Sequence[tuple[str, Sequence[Any]]], *, after: StrPath | None = None) -> None:
+    """Write named columns, after those of another Parquet file if one is named."""
+    table = None if after is None else _load(after)
+    for name, values in columns:
+        table = pa.table({name: values}) if table is None else table.append_column(name, pa.array(values))
     with replacing(path) as scratch:
         pq.write_table(table, scratch)

@@ -19,6 +19,7 @@ def read_sheet(
     *,
     expected: Sequence[str] = (),
     encoding: str | None = None,
+    tab: str | None = None,
 ) -> Sheet:
     """Read a table as text.
 
@@ -27,13 +28,14 @@ def read_sheet(
         required: Columns by which the header is found, below any title.
         limits: How large the file may be.
         expected: Columns that it may have, which also help to find the header.
-        encoding: That of a text file, if it is neither Unicode nor Windows-1252.
+        encoding: That of a text file, if it is not Unicode.
+        tab: The sheet of a workbook. By default, the one that has the required columns.
     """
     suffix, wanted = Path(path).suffix.lower(), Wanted.of(required, expected)
     if suffix in WORKBOOKS:
         from lightning_dfdl.tables.workbook import read_workbook  # openpyxl and pyarrow take a while to load
 
-        return read_workbook(path, read_bytes(path, limits.megabytes), wanted, limits)
+        return read_workbook(path, read_bytes(path, limits.megabytes), wanted, limits, tab)
     if suffix in PARQUET:
         from lightning_dfdl.tables.parquet import read_parquet
 

@@ -5,7 +5,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from lightning_dfdl.errors import DataError, MissingColumnError, suggester
 
@@ -25,12 +26,13 @@ DATA_LIMITS = Limits(megabytes=None, unpacked_megabytes=1000, rows=None)
 
 
 class Problem(NamedTuple):
-    """Something wrong in a file. A doubt does not stop the file from being used."""
+    """Something wrong in a file. A doubt does not stop it from being used, unless rules may have gone ``unread``."""
 
     row: int
     where: str
     message: str
     doubt: bool = False
+    unread: bool = False
 
     def __str__(self) -> str:
         return f"{self.where}: {self.message}"
@@ -51,6 +53,8 @@ def short_listing(path: object, problems: Iterable[Problem], most: int) -> str:
 
 def typed_cell_problem(kind: str, text: str) -> str:
     """Say what a workbook has done to a cell that had to stay text."""
+    if kind == "struck":
+        return "It is struck out, in whole or in part. Delete what should not count, or write no in a column 'enabled'."
     if kind in ("number", "date"):
         return (
             f"The workbook has turned this into the {kind} {text}, which may not be what was typed. "
@@ -59,6 +63,7 @@ def typed_cell_problem(kind: str, text: str) -> str:
     return f"It holds {f'the error {text}' if kind == 'error' else 'a formula with no result'}. Type it again as text."
 
 
+@lru_cache(4096)
 def key(name: str) -> str:
     """Return a column's name without its letter case, spaces and separators."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
@@ -89,6 +94,8 @@ class Sheet:
     decimal_comma: bool = False
     has_cells: bool = True  # YAML, JSON and Parquet have entries and keys instead
     lists: set[int] = field(default_factory=set)  # the columns that the file itself declares to hold lists
+    strings: set[int] = field(default_factory=set)  # and those that it declares to hold text
+    arrow: Any = None  # a Parquet file's own table
 
     def find(self, name: str) -> int | None:
         """Return the place of a column. Its exact name wins over another spelling."""
@@ -108,23 +115,27 @@ class Sheet:
             error.columns = self.columns
             raise error
 
-    def report(self, row: int, column: int | None, message: str, *, doubt: bool = False) -> None:
+    def report(self, row: int, column: int | None, message: str, *, doubt: bool = False, unread: bool = False) -> None:
         """Note a problem of a cell, or of a whole row."""
         number = self.numbers[row]
         where = f"{'row' if self.has_cells else 'entry'} {number}"
         if column is not None:
             name = self.columns[column]
             where = f"{letters(column)}{number} ({name})" if self.has_cells else f"{where} ({name})"
-        self.problems.append(Problem(number, where, message, doubt))
+        self.problems.append(Problem(number, where, message, doubt, unread))
 
-    def doubt(self, where: str, message: str) -> None:
+    def doubt(self, where: str, message: str, *, unread: bool = False) -> None:
         """Note something of the file as a whole that its reader should know."""
-        self.problems.append(Problem(0, where, message, doubt=True))
+        self.problems.append(Problem(0, where, message, True, unread))
 
     def note_skipped(self, above: Sequence[Sequence[str]]) -> None:
         """Say so if the rows above the header look like a table, and not like a title."""
         if len(self.columns) > 1 and sum(_extent(row) == len(self.columns) for row in above) > 2:
-            self.doubt(f"rows 1 to {len(above)}", "They stand above the header, and were not read.")
+            self.doubt(
+                f"rows 1 to {len(above)}",
+                "They stand above the header, and were not read. Move or delete them.",
+                unread=True,
+            )
 
     def add(self, number: int, cells: list[str], limit: int | None) -> bool:
         """Add a row unless it is empty, and return whether it was added."""

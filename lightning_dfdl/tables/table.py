@@ -1,10 +1,12 @@
 """A data table, read column by column, with every bad cell reported at once."""
 
+import csv
+import io
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,8 +14,8 @@ from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError, DFDLWarning, suggest
 from lightning_dfdl.tables.cells import NO_NUMBER, NO_VALUE, as_text, printed_list, read_dates
 from lightning_dfdl.tables.delimited import write_delimited
-from lightning_dfdl.tables.numbers import is_padded, parse_number
-from lightning_dfdl.tables.reading import PARQUET, read_sheet
+from lightning_dfdl.tables.numbers import is_padded, parse_number, with_point
+from lightning_dfdl.tables.reading import PARQUET, WORKBOOKS, read_sheet
 from lightning_dfdl.tables.sheet import short_listing, typed_cell_problem
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class Table:
         required: The columns that it must have, each a name or a tuple of the names that it goes by. Letter case,
             spaces and underscores do not count.
         expected: Columns that it may have, which help to find the header below a title.
-        encoding: That of a text file, if it is neither Unicode nor Windows-1252.
+        encoding: That of a text file, if it is not Unicode.
     """
 
     def __init__(
@@ -133,29 +135,80 @@ class Table:
         for name in added:
             if self.sheet.find(name) is not None:
                 raise DataError(f"{self.path} has a column {name!r} already. Rename it, so that it is not lost.")
-        suffix = Path(path).suffix.lower()
+        suffix, places = Path(path).suffix.lower(), range(len(self.columns))
+        if suffix not in (".csv", ".tsv", ".xlsx", *PARQUET):
+            raise DataError(f"{path} names no format of table. End it with .csv, .tsv, .xlsx or .parquet.")
         if suffix in PARQUET:
             from lightning_dfdl.tables.parquet import write_parquet
 
-            if Path(self.path).suffix.lower() in PARQUET:
-                return write_parquet(path, added, after=self.path)
-            return write_parquet(path, {**self._by_name(), **added})
-        if suffix not in (".csv", ".tsv", ".xlsx"):
-            raise DataError(f"{path} names no format of table. End it with .csv, .tsv, .xlsx or .parquet.")
-        rows = [[*row, *map(as_text, more)] for row, *more in zip(self.sheet.rows, *added.values(), strict=True)]
+            if self.sheet.arrow is not None:
+                return write_parquet(path, list(added.items()), after=self.path)
+            return write_parquet(path, [*zip(self.columns, map(self._as_it_was, places), strict=True), *added.items()])
         if suffix == ".xlsx":
             from lightning_dfdl.tables.workbook import write_data_workbook
 
-            columns = [self.as_numbers(place) or {} for place in range(len(self.columns))]
-            columns += [
-                {as_text(value): value for value in more if isinstance(value, float)} for more in added.values()
-            ]
-            return write_data_workbook(path, [*self.columns, *added], rows, columns)
+            return write_data_workbook(path, [*self.columns, *added], [*map(self._as_it_was, places), *added.values()])
+        rows = [[*row, *map(as_text, more)] for row, *more in zip(self.sheet.rows, *added.values(), strict=True)]
         separator = "\t" if suffix == ".tsv" else ";" if self.sheet.decimal_comma else ","
         return write_delimited(path, [[*self.columns, *added], *rows], separator, data=True)
 
-    def _by_name(self) -> dict[str, list[Any]]:
-        return {name: self.values(self.place(name)) for name in self.columns}
+    def _workbook_kinds(self, place: int) -> set[str | None]:
+        sheet = self.sheet
+        return {sheet.typed.get((row, place)) for row, cells in enumerate(sheet.rows) if cells[place]}
+
+    def _as_it_was(self, place: int) -> list[Any]:
+        """Return a column as numbers or a workbook's dates if that changes none of its cells, and otherwise as text."""
+        texts = [row[place] for row in self.sheet.rows]
+        kinds = self._workbook_kinds(place) if Path(self.path).suffix.lower() in WORKBOOKS else {"number"}
+        pointed = {text: with_point(text, decimal_comma=self.sheet.decimal_comma) for text in set(texts) - {""}}
+        for read in {"date": [datetime.fromisoformat], "number": [int, float]}.get(
+            str(*kinds) if len(kinds) == 1 else "", ()
+        ):  # type: ignore[attr-defined]
+            with suppress(ValueError):
+                values = {text: read(own) for text, own in pointed.items()}
+                if place not in self.sheet.strings and all(
+                    _reads_back(values[text], own) for text, own in pointed.items()
+                ):
+                    return list(map(values.get, texts))
+        return [text or None for text in texts]
+
+    def declared(self, place: int) -> Any:
+        """Return a Parquet file's column as a table in its own type, and ``None`` for any other file."""
+        return None if self.sheet.arrow is None else self.sheet.arrow.select([place])
+
+    def as_pandas(self) -> "pd.DataFrame":
+        """Return the table with the types that pandas gives its columns."""
+        import pandas as pd
+
+        if self.sheet.arrow is not None:
+            return self.sheet.arrow.to_pandas(ignore_metadata=True) if self._indexed else self.sheet.arrow.to_pandas()
+        rows, text = self.sheet.rows, io.StringIO()
+        if self.sheet.decimal_comma:
+            counted = [self.as_numbers(place) is not None for place in range(len(self.columns))]
+            rows = [
+                [with_point(cell, decimal_comma=own) for cell, own in zip(row, counted, strict=True)] for row in rows
+            ]
+        csv.writer(text).writerows([self.columns, *rows])
+        text.seek(0)
+        data = pd.read_csv(text, skip_blank_lines=False, low_memory=False, index_col=False)
+        for place in {place for (_, place), kind in self.sheet.typed.items() if kind == "date"}:
+            if self._workbook_kinds(place) == {"date"}:
+                with suppress(ValueError):
+                    data.isetitem(place, pd.to_datetime(data.iloc[:, place], format="ISO8601"))
+        return data
+
+    @property
+    def _indexed(self) -> bool:
+        """Whether pandas would take some of a Parquet file's columns for its index."""
+        return any(
+            isinstance(own, str) for own in (self.sheet.arrow.schema.pandas_metadata or {}).get("index_columns", ())
+        )
+
+
+def _reads_back(value: Any, text: str) -> bool:
+    if isinstance(value, datetime):
+        return True
+    return bool(abs(value) < 1e15 and text in (f"{value:.15g}", repr(value)))
 
 
 def read_frame(
@@ -167,7 +220,7 @@ def read_frame(
         path: A CSV, TSV, XLSX or Parquet file.
         required: The columns that it must have. Each takes the name given here, or the first of a tuple of names.
         numbers: Further required columns, in which a cell that is neither a number nor empty is an error.
-        encoding: That of a text file, if it is neither Unicode nor Windows-1252.
+        encoding: That of a text file, if it is not Unicode.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -178,7 +231,7 @@ def read_frame(
     import pandas as pd
 
     table = Table(path, [*required, *numbers], encoding=encoding)
-    columns = table._by_name()
+    columns = {name: table.values(table.place(name)) for name in table.columns}
     for place in map(table.place, numbers):
         if table.as_numbers(place) is None:
             columns[table.columns[place]] = table.cells(

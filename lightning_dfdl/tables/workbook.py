@@ -3,7 +3,6 @@
 import datetime
 import difflib
 import io
-import math
 import re
 import warnings
 import zipfile
@@ -19,7 +18,7 @@ from openpyxl.utils.cell import range_boundaries
 from openpyxl.worksheet.datavalidation import DataValidation
 
 from lightning_dfdl._files import StrPath, check_version, replacing
-from lightning_dfdl.errors import DataError, DFDLError
+from lightning_dfdl.errors import DataError, DFDLError, suggest
 from lightning_dfdl.tables.sheet import (
     HEADER_WITHIN,
     Header,
@@ -43,6 +42,9 @@ _UNCALCULATED = re.compile(
     rb"""<c r="([A-Z]+\d+)"(?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v\s*/>|<v></v>)?</c>"""
 )
 _HIDDEN_ROW = re.compile(rb"""<(?:\w+:)?row (?=[^>]*\bhidden=["'](?:1|true))[^>]*?\br=["'](\d+)""")
+_STRIKE = re.compile(rb"""<(?:\w+:)?strike\b(?![^>]*val=["'](?:0|false))""")
+_CELL = re.compile(rb"""<(?:\w+:)?c\s([^>]*)(?<!/)>(.*?)</(?:\w+:)?c>""", re.DOTALL)
+_LIKE_A_RULE = re.compile(r"must|then|when|never \S+|\S+ at (?:least|most) \S+|\w+ ?(?:[<>]=?|!?=) ?\S+", re.IGNORECASE)
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -63,8 +65,8 @@ def _rows(worksheet: Any, path: StrPath) -> Iterator[Any]:
         yield row
 
 
-def read_workbook(path: StrPath, data: bytes, wanted: Wanted, limits: Limits) -> Sheet:
-    """Read the one visible sheet that has the required columns."""
+def read_workbook(path: StrPath, data: bytes, wanted: Wanted, limits: Limits, tab: str | None = None) -> Sheet:
+    """Read the sheet named ``tab``, or else the one visible sheet that has the required columns."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive, warnings.catch_warnings():
             if sum(member.file_size for member in archive.infolist()) > limits.unpacked_megabytes * 10**6:
@@ -73,12 +75,15 @@ def read_workbook(path: StrPath, data: bytes, wanted: Wanted, limits: Limits) ->
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
             if _VERSION_PROPERTY in book.custom_doc_props.names:
                 check_version(book.custom_doc_props[_VERSION_PROPERTY].value, VERSION, str(path))
-            chosen, others = _choose(book, path, wanted)
+            chosen, others = _choose(book, path, wanted, tab)
             sheet = Sheet(path, named_columns(chosen.top[chosen.header.place]))
             sheet.note_skipped(chosen.top[: chosen.header.place])
             for other in others:
                 _note_unread(sheet, chosen, other, wanted)
-            _read(sheet, chosen.worksheet, archive.read(chosen.worksheet._worksheet_path), chosen.header.place, limits)
+            xml = archive.read(chosen.worksheet._worksheet_path)
+            _read(sheet, chosen.worksheet, xml, chosen.header.place, limits)
+            if "then" in wanted.required:
+                _mark_struck(sheet, book, archive, xml)
             return sheet
     except DFDLError:
         raise
@@ -98,13 +103,18 @@ class _Tab(NamedTuple):
         return {key(cell) for cell in self.top[self.header.place] if cell.strip()}
 
 
-def _choose(book: Any, path: StrPath, wanted: Wanted) -> tuple[_Tab, list[_Tab]]:
+def _choose(book: Any, path: StrPath, wanted: Wanted, title: str | None) -> tuple[_Tab, list[_Tab]]:
     """Return the sheet to read, and the others that hold something."""
     tabs = []
     for worksheet in book.worksheets:
         top = [[_text(cell.value) for cell in row] for row in islice(_rows(worksheet, path), HEADER_WITHIN)]
         if (header := header_of(top, wanted)).width:
             tabs.append(_Tab(worksheet, top, header))
+    if title is not None:
+        named = {tab.worksheet.title: tab for tab in tabs}
+        if title not in named:
+            raise DataError(f"{path} has no sheet {title!r} that holds anything. {suggest(title, named)}")
+        return named[title], []
     visible = [tab for tab in tabs if tab.worksheet.sheet_state == "visible"]
     if not visible:
         raise DataError(f"{path} is empty. It needs a header row, with rows below it.")
@@ -116,16 +126,38 @@ def _note_unread(sheet: Sheet, chosen: _Tab, other: _Tab, wanted: Wanted) -> Non
     title, needed = other.worksheet.title, wanted.required & chosen.names
     if title in OWN_SHEETS and chosen.worksheet.title == "rules":
         return
-    if other.worksheet.sheet_state != "visible":
-        if needed and needed <= other.names:
-            sheet.doubt(f"sheet {title!r}", "It is hidden, and was not read. Delete it, or move its rows.")
-    elif needed and all(difflib.get_close_matches(name, other.names, 1, 0.85) for name in needed):
+    same = bool(needed) and all(difflib.get_close_matches(name, other.names, 1, 0.85) for name in needed)
+    visible, cells = other.worksheet.sheet_state == "visible", (cell.strip() for row in other.top for cell in row)
+    if "then" in needed and (same or any(map(_LIKE_A_RULE.fullmatch, cells))):
+        raise DataError(
+            f"{sheet.path} has rules on the sheets "
+            f"{[chosen.worksheet.title, title]}{'' if visible else ', the second hidden'}. "
+            "Put them on one, or name the one that is meant with sheet= or --sheet."
+        )
+    if same and visible:
         titles = [chosen.worksheet.title, title]
         raise DataError(
             f"{sheet.path} has the same columns on the sheets {titles}. Keep one of them, or hide the others."
         )
-    else:
-        sheet.doubt(f"sheet {title!r}", f"It was not read, only {chosen.worksheet.title!r}. Hide it if that is meant.")
+    if same or visible:
+        sheet.doubt(f"sheet {title!r}", f"It was not read, only {chosen.worksheet.title!r}.")
+
+
+def _mark_struck(sheet: Sheet, book: Any, archive: zipfile.ZipFile, xml: bytes) -> None:
+    """Find the cells whose font is struck out, or that of some of their letters. Streaming shows neither."""
+    styles = {b"%d" % place for place, style in enumerate(book._cell_styles) if book._fonts[style.fontId].strike}
+    shared = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("sharedStrings.xml"))
+    strings = {
+        b"%d" % place for place, text in enumerate(re.split(rb"</(?:\w+:)?si>|<si/>", shared)) if _STRIKE.search(text)
+    }
+    rows = {number: row for row, number in enumerate(sheet.numbers)}
+    for attributes, content in _CELL.findall(xml) if styles or strings or _STRIKE.search(xml) else ():
+        own = dict(re.findall(rb"""(\w+)=["']([^"']*)""", attributes))
+        index = re.sub(rb"<[^>]*>", b"", content)
+        if own.get(b"s") in styles or _STRIKE.search(content) or (own.get(b"t") == b"s" and index in strings):
+            column, number, _, _ = range_boundaries(own[b"r"].decode())
+            if number in rows and index:
+                sheet.typed[rows[number], column - 1] = "struck"
 
 
 def _read(sheet: Sheet, worksheet: Any, xml: bytes, place: int, limits: Limits) -> None:
@@ -226,20 +258,12 @@ def write_workbook(
     _save(book, path)
 
 
-def write_data_workbook(
-    path: StrPath, header: Sequence[str], rows: Sequence[Sequence[str]], numbers: Sequence[Mapping[str, float]]
-) -> None:
-    """Write a data table. ``numbers`` has, for each column, the texts that are numbers."""
-    if len(rows) >= _MAX_ROWS:
+def write_data_workbook(path: StrPath, header: Sequence[str], columns: Sequence[Sequence[Any]]) -> None:
+    """Write a data table, whose columns hold numbers, dates or text."""
+    if len(columns[0]) >= _MAX_ROWS:
         raise DataError(f"A workbook holds {_MAX_ROWS - 1:,} rows, and the table has more. Write CSV or Parquet.")
     book = openpyxl.Workbook(write_only=True)
     worksheet = book.create_sheet("data")
-    for number, row in enumerate([header, *rows], 1):
-        values = (known.get(text.strip(), math.inf) for text, known in zip(row, numbers, strict=True))
-        worksheet.append(
-            [
-                value if abs(value) < 1e15 else _text_cell(worksheet, text, number)
-                for text, value in zip(row, values, strict=True)
-            ]
-        )
+    for number, row in enumerate([header, *zip(*columns, strict=True)], 1):
+        worksheet.append([_text_cell(worksheet, own, number) if isinstance(own, str) else own for own in row])
     _save(book, path)

@@ -17,12 +17,14 @@ from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.loss import RuleLoss
 from lightning_dfdl.core.pooling import Pooler, Pooling
 from lightning_dfdl.data.loading import spawn_with_lambdas
-from lightning_dfdl.data.sources import PLAIN_LOOP, all_dropped, named
+from lightning_dfdl.data.sources import PLAIN_LOOP
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.data.units import check_outputs
+from lightning_dfdl.drawing.probing import all_dropped, named
 from lightning_dfdl.errors import DFDLWarning, SetupError, suggest
+from lightning_dfdl.migrations import training as old_pickles
 from lightning_dfdl.rules.ruleset import RuleSet
-from lightning_dfdl.training import old_pickles, reports
+from lightning_dfdl.training import reports
 from lightning_dfdl.training.datamodule import Augmenter, Request, augmenter_of
 from lightning_dfdl.training.patching.automatic import AutomaticStep, TrainingStep
 from lightning_dfdl.training.patching.internals import log_now, logs_hyperparameters, reaches_logger

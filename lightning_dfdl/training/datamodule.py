@@ -15,14 +15,13 @@ from lightning_dfdl.core.loss import RuleLoss
 from lightning_dfdl.data.batches import BatchMaker, Settings
 from lightning_dfdl.data.loading import check_loader, portable
 from lightning_dfdl.data.mixing import check_mix
-from lightning_dfdl.data.records import Records
 from lightning_dfdl.data.samples import SampleFormat, Selector
 from lightning_dfdl.data.sources import PLAIN_LOOP, Source, Unlabelled
 from lightning_dfdl.data.supply import check_count, check_encoding
 from lightning_dfdl.errors import DFDLWarning, SetupError, described
+from lightning_dfdl.migrations.training import augmenter_arguments
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules, without
-from lightning_dfdl.training.old_pickles import augmenter_arguments
 from lightning_dfdl.training.patching.forwarding import Forwarding
 from lightning_dfdl.training.patching.internals import upcoming_epoch
 from lightning_dfdl.training.patching.loaders import CarryingLoader, Link, Outbox, replace_one
@@ -142,18 +141,17 @@ class Augmenter:
             records = _by_split(records)
             check_encoding(rules, self.samples, has_pool=unlabelled is not None)
         self.rules, self.mix, self.seed, self.loader, self.unlabelled = rules, mix, seed, loader, unlabelled
-        self.records = None if records is None else {split: Records(rows) for split, rows in records.items()}
+        self.records = records
         self.arguments = {**arguments, "records": records}
         self.request = Request()
         self.outboxes = {split: Outbox() for split in _SPLITS}
         self.sources: dict[str, Source] = {}
         self._pool: Unlabelled | None = None
         self._without, self._trained_rules = frozenset[str](), rules
-        self._passes = 0
+        self._passes, self.version = 0, 3  # earlier releases pickled no version
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        old = "request" not in state  # as release 0.1.0 pickled it
-        vars(self).update(vars(Augmenter(**augmenter_arguments(state))) if old else state)
+        vars(self).update(state if "version" in state else vars(Augmenter(**augmenter_arguments(state))))
 
     def wrap(self, loaders: Any, split: str, trainer: Any) -> Any:
         """Return the loaders of a split. They are the user's very own where there is nothing to add."""

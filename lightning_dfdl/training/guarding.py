@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning_dfdl._namespaces import Callback
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.frames.records import copied
 from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.predictions import shows_logits
-from lightning_dfdl.rules.records import copied
 from lightning_dfdl.serving import Decided, Guard
 from lightning_dfdl.serving.ending import scores_of, watched
 from lightning_dfdl.training.patching.shadows import shadowed

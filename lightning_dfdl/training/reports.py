@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_dfdl.core.loss import RuleLoss
 from lightning_dfdl.core.weights import MOST
-from lightning_dfdl.data.sources import named
+from lightning_dfdl.drawing.probing import named
 from lightning_dfdl.errors import DFDLWarning, log
 from lightning_dfdl.rules.adherence import overall
 from lightning_dfdl.rules.predictions import Floats, Ints

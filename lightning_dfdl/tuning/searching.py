@@ -15,7 +15,7 @@ from optuna import distributions
 from lightning_dfdl._files import StrPath
 from lightning_dfdl._launching import requeuing
 from lightning_dfdl.core.loss import check_weight
-from lightning_dfdl.data.sources import named
+from lightning_dfdl.drawing.probing import named
 from lightning_dfdl.errors import DFDLWarning, SetupError
 from lightning_dfdl.reporting.terminal import printable
 from lightning_dfdl.rules.fingerprint import digest

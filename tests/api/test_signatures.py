@@ -4,13 +4,11 @@ import importlib
 import inspect
 import json
 import pkgutil
-import re
 import runpy
 from pathlib import Path
 
 import typer
 
-import lightning_dfdl
 from lightning_dfdl.cli.main import app
 from lightning_dfdl.cli.recipes import shipped
 
@@ -35,10 +33,14 @@ def arguments(function):
     ]
 
 
+def is_plumbing(base):
+    return "dfdl" not in base.__module__ or base.__name__ in ("Condition", "Relation", "BuiltIn")
+
+
 def members(name, value):
     yield name, arguments(value) if callable(value) and value.__name__ not in ("DFDLError", "DFDLWarning") else []
     for attribute, member in vars(value).items() if inspect.isclass(value) else ():
-        inherited = any(hasattr(base, attribute) for base in value.__mro__[1:] if "dfdl" not in base.__module__)
+        inherited = any(hasattr(base, attribute) for base in value.__mro__[1:] if is_plumbing(base))
         if not attribute.startswith("_") and not inherited:
             is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
             yield f"{name}.{attribute}", arguments(getattr(value, attribute)) if is_method else []
@@ -92,11 +94,6 @@ def test_every_public_name_documents_its_arguments_and_has_an_example():
                 words = [] if is_result else [">>>", *(argument.strip("*=") for argument in arguments(value))]
                 lacking += [f"{name}: {word}" for word in words if word not in text]
     assert lacking == []
-
-
-def test_the_package_and_its_metadata_state_one_version():
-    stated = re.search(r'(?m)^version = "(.*)"', (Path(__file__).parents[2] / "pyproject.toml").read_text())
-    assert stated[1] == lightning_dfdl.__version__
 
 
 def test_the_comparison_can_fail():

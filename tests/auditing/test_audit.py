@@ -184,7 +184,7 @@ def test_a_saved_audit_reads_back_and_a_newer_one_is_refused():
     for name in ("table", "by_group", "examples"):
         pd.testing.assert_frame_equal(getattr(read, name), getattr(result, name), check_dtype=False)
     assert repr(read) == repr(result)
-    Path("new.json").write_text(json.dumps(json.loads(Path("audit.json").read_text()) | {"version": 3}))
+    Path("new.json").write_text(json.dumps(json.loads(Path("audit.json").read_text()) | {"version": 4}))
     Path("other.json").write_text("[]")
     for path, message in (("new.json", "Upgrade"), ("other.json", "not a saved audit")):
         with pytest.raises(DFDLError, match=message):

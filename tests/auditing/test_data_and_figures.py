@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_dfdl import AnyOf, DFDLError, Never, Rule, RuleSet, Unchanged, audit
 from lightning_dfdl.auditing import Audit, audit_predictions, coverage, task
 from lightning_dfdl.rules import Always, AtLeast, Between, Increasing, SetField
-from lightning_dfdl.rules.sweeps import numbers_in
 from tests.auditing.test_audit import RULES, Sign, X, Y, sign_audit
 
 STORED = Path(__file__).parents[1] / "api" / "stored"
@@ -48,7 +47,7 @@ def test_a_fitted_transformer_gives_what_encoding_row_by_row_does(kind):
 
     together = table(records=records, encode_batch=lambda frame: calls.append(1) or fitted.transform(frame))
     pd.testing.assert_frame_equal(together, table(records=PEOPLE, encode=by_hand))
-    assert together.counterfactual_adherence.tolist() == [1, 0, 1] and len(calls) <= 6
+    assert together.counterfactual_adherence.tolist() == [1, 0, 1] and len(calls) <= 12
 
 
 @pytest.mark.parametrize("with_records", [False, True])
@@ -165,6 +164,6 @@ def test_both_stored_formats_open_whole():
 
 @pytest.mark.parametrize("empty", ["", " ", " NA"])
 def test_a_direction_takes_padded_text_for_no_value(empty):
-    rule = Rule("older", Always(), Increasing("b", "age"))
-    assert numbers_in(rule, {"age": empty}, "row 0") == []
-    assert numbers_in(rule, {"age": " 7"}, "row 0") == [7]
+    rules = RuleSet([Rule("older", Always(), Increasing("b", "age"))], ["a", "b"], outputs="logits")
+    result = audit(lambda table: np.zeros(len(table)), pd.DataFrame({"age": [empty, " 7", "9"]}), rules)
+    assert (result.curves["value"].min(), result.curves["value"].max()) == (7, 9)

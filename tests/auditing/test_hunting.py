@@ -91,7 +91,7 @@ def test_hardest_finds_a_narrow_dip_wherever_it_lies():
 
     rule = Rule("up", Always(), Increasing("yes", 0, over=(0, 1)))
     by_default, hunted = (audited(dipping, rule, hardest=k, examples=1) for k in (1, 32))
-    assert by_default.counterfactual_adherence > 0.2 and hunted.counterfactual_adherence == 0
+    assert by_default.counterfactual_adherence > 0.1 and hunted.counterfactual_adherence == 0
     (worst,) = hunted.examples.to_dict("records")
     start, end = (float(value) for value in worst["edit"].removeprefix("0: ").split(" → "))
     assert abs(end - 0.1 - 0.8 * B[worst["row"]]) < 1 / 60

@@ -13,7 +13,7 @@ floor,duration >= 36,decline at least 30%,,,
 long loans,,decline increases with duration,,99%,
 fairness,,unchanged within 1%,must,,"set sex: F, M"
 """
-MODEL = "def make():\n    return lambda rows: [r['duration'] / 100 + 0.1 * (r['sex'] == 'F') for r in rows]"
+MODEL = "def make():\n    return lambda rows: [min(r['duration'] / 100, 0.8) + 0.1 * (r['sex'] == 'F') for r in rows]"
 
 
 @pytest.fixture
@@ -40,7 +40,6 @@ def test_a_model_is_hunted_guarded_and_reported(audit, dfdl):
 def test_the_gate_asks_what_the_outputs_are(audit):
     printed = audit("--model", "scorecard:make", "--min-adherence", "0", status=1)
     assert "FAIL floor: Every output lies in [0, 1]" in printed and "--outputs probabilities" in printed
-    assert "contradicts" in audit("--probabilities", "--outputs", "logits", status=2)
     assert "'logits'" in audit("--outputs", "scores", status=2)
     assert "Give --model" in audit("--hardest", "2", status=2)
 

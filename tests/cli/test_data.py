@@ -6,19 +6,20 @@ import pandas as pd
 import pytest
 
 from lightning_dfdl import DFDLError, errors
-from lightning_dfdl.cli.outcomes import columns_of_labels
-from lightning_dfdl.cli.workspace import open_workspace
+from lightning_dfdl.cli.workspace import Columns, Sheet, open_workspace
+from lightning_dfdl.predicting.names import columns_of_labels
 from tests.rules.test_files import saved, text
 
 
 def matching(rule, cells, beside=()):
     rows = [["field", "match", "value", "then"], ["x", *rule, "a"], *(["x", *other, "a"] for other in beside)]
     data = saved([["x", "id"], *([cell, "1"] for cell in cells)], "data.csv")
-    rules, table = open_workspace(Path(saved(rows)), "a,b", None, Path(data), columns={}, multilabel=False)
-    return [cell for cell, record in zip(cells, table.records, strict=True) if rules.match(record)[0]]
+    rules, table = open_workspace(Sheet(Path(saved(rows)), "a,b", None), Path(data), Columns())
+    matches = rules.compiled.conditions.matches(table.frame, str)[:, 0]
+    return [cell for cell, matched in zip(cells, matches, strict=True) if matched]
 
 
-@pytest.mark.parametrize("beside", [[], [["between", "> 0"]], [["contains", "z"], ["between", "> 0"]], [["in", "007"]]])
+@pytest.mark.parametrize("beside", [[], [["between", "> 0"]], [["in", "007"]]])
 @pytest.mark.parametrize(
     ("value", "equal", "others"),
     [
@@ -80,16 +81,16 @@ def test_lists_as_pandas_saves_them(dfdl, name):
         (["p_spam", "p_not_spam"], [1, 0]),
         (["P(Not Spam)", "P(Spam)"], [0, 1]),
         (["spamScore", "chance of not spam"], [1, 0]),
-        (["prob_spam", "other"], [1, 0]),
         (["class2", "class1"], [1, 0]),
-        (["first", "second"], [0, 1]),
     ],
 )
 def test_columns_are_tied_to_labels(columns, order):
     assert columns_of_labels(columns, ["not spam", "spam"]) == order
 
 
-@pytest.mark.parametrize("columns", [["p_a", "q_a", "p_c"], ["x", "p_a", "y"], ["a", "a", "b"]])
+@pytest.mark.parametrize(
+    "columns", [["p_a", "q_a", "p_c"], ["x", "p_a", "y"], ["x", "y", "z"], ["p_a", "p_b", "not_c"], ["a", "a", "b"]]
+)
 def test_columns_that_cannot_be_tied_are_refused(columns):
     with pytest.raises(DFDLError, match="column"):
         columns_of_labels(columns, ["a", "b", "c"])
@@ -114,7 +115,7 @@ def test_wrong_labels_cost_few_searches(dfdl, monkeypatch):
 def test_an_encoding_leaves_the_unicode_file_alone(dfdl):
     text("match,value,then\ncontains,приз,spam")
     table = saved([["text"], ["приз"]], "data.csv", "cp1251")
-    assert "holds 'ïðèç'" in dfdl("rules", "check", "rules.csv", "--data", table)
+    assert "--encoding" in dfdl("rules", "check", "rules.csv", "--data", table, status=2)
     assert " 1 1.000 " in dfdl("rules", "check", "rules.csv", "--data", table, "--encoding", "cp1251")
 
 

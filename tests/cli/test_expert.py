@@ -52,9 +52,7 @@ def test_the_starter_passes_its_own_check_and_is_never_overwritten(dfdl, name):
 TABLES = {
     "clean": lambda: saved(DATA, "data.csv"),
     "UTF-16": lambda: saved(DATA, "data.csv", "utf-16", delimiter="\t"),
-    "Windows-1252, semicolons": lambda: saved(
-        with_cells({"0.5": "0,5", "1.5": "1,5"}), "data.csv", "cp1252", delimiter=";"
-    ),
+    "semicolons": lambda: saved(with_cells({"0.5": "0,5", "1.5": "1,5"}), "data.csv", delimiter=";"),
     "title, case, empty rows": lambda: saved(
         [["Visits, 2026"], [], [f"{n.title()} " for n in DATA[0]], [], *DATA[1:]], "data.csv"
     ),

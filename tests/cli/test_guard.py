@@ -35,11 +35,12 @@ def test_it_adds_the_decision_and_the_reason(guarded):
     assert table["still breaks"].tolist() == ["", "caution"]
 
 
-@pytest.mark.parametrize("cells", [",own", "40,NA"])
+@pytest.mark.parametrize("cells", [",own", "NA,own", "40, ", "40,unknown", "-999,own"])
 def test_a_missing_value_names_the_row_of_the_file(guarded, cells):
     data = f"{SCORES}{cells},0.1,0.8,0.1\n"
-    assert "row 4: The must" in guarded(data, *COLUMNS, status=2)
-    assert guarded(data, *COLUMNS, "--abstain")["decision"].tolist() == ["review", "approve", ""]
+    more = *COLUMNS, "--missing", "unknown", "--missing", "-999"
+    assert "row 4: The must" in guarded(data, *more, status=2)
+    assert guarded(data, *more, "--abstain")["decision"].tolist() == ["review", "approve", ""]
 
 
 def test_labels_alone_are_changed_only_where_one_answer_is_left(guarded):

@@ -67,7 +67,7 @@ def test_a_search_that_is_cut_short_says_so(checked):
 def test_the_nearest_column_and_value_are_suggested(checked):
     printed = checked("when,then\nage < 18 or incme > 5,decline", status=2)
     assert "A2 (when): The data has no column 'incme'. Did you mean 'income'? age < 18 or incme > 5 ^^^^^" in printed
-    assert "names 'f', which column 'sex' never holds. Did you mean 'F'?" in checked("when,then\nsex = f,decline")
+    assert "names 'ff', which column 'sex' never holds. Did you mean 'F'?" in checked("when,then\nsex = ff,decline")
 
 
 @pytest.mark.parametrize(

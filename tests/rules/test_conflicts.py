@@ -165,7 +165,7 @@ def test_musts_that_conflict_are_named_without_the_bystanders():
 def test_a_must_on_a_pair_against_the_musts_on_its_two_rows(pair, first, second, possible):
     compiled = ranked((pair, "must"), (first, "must"), (second, "must"))
     if possible:
-        assert compiled.pair_stands(0, [0, 1], [0, 2], "row 3")
+        assert compiled.pair_stands_at(0, [0, 1], [0, 2], "row 3")
     else:
         with pytest.raises(DFDLError, match="'r0', 'r1' and 'r2' on row 3"):
-            compiled.pair_stands(0, [0, 1], [0, 2], "row 3")
+            compiled.pair_stands_at(0, [0, 1], [0, 2], "row 3")

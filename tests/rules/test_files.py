@@ -76,7 +76,6 @@ AS_PEOPLE_SAVE = {
     "byte-order mark": lambda: saved(encoding="utf-8-sig"),
     "UTF-16": lambda: saved(name="rules.txt", encoding="utf-16", delimiter="\t"),
     "UTF-16 without a mark": lambda: saved(encoding="utf-16-le"),
-    "Windows-1252": lambda: saved(encoding="cp1252"),
     "accents saved apart in one row": lambda: saved([*ROWS[:2], ["diabe\u0300te", *ROWS[2][1:]], *ROWS[3:]]),
     "old Mac line ends": lambda: saved(lineterminator="\r"),
     "semicolons and decimal commas": lambda: saved(replaced(COMMAS), delimiter=";"),
@@ -108,7 +107,6 @@ AS_PEOPLE_SAVE = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("name", AS_PEOPLE_SAVE)
 def test_files_as_people_save_them(name):
     rules = RuleSet.from_file(AS_PEOPLE_SAVE[name](), labels=LABELS)
@@ -123,9 +121,14 @@ def test_written_back_without_loss(suffix):
     RuleSet.from_file(saved(), LABELS).to_file(f"copy{suffix}")
     rules = RuleSet.from_file(f"copy{suffix}", LABELS)
     assert (rules[0].source, rules[0].notes) == ("Guide §2; Guide §3", {"owner": "ward 3"})
-    rules.to_file("again.csv")
-    with Path("again.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file)) == ROWS
+    assert rules.fingerprint == EXPECTED.fingerprint
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "gb18030"])
+def test_a_code_page_is_refused_until_it_is_named(encoding):
+    with pytest.raises(DFDLError, match=r"CSV UTF-8.*encoding= or --encoding"):
+        RuleSet.from_file(saved(encoding=encoding), LABELS)
+    assert RuleSet.from_file("rules.csv", LABELS, encoding=encoding).fingerprint == EXPECTED.fingerprint
 
 
 awkward = st.lists(

@@ -53,8 +53,8 @@ from lightning_dfdl.rules import Always, Between, Compare, Contains, Equals, Mis
         (Equals("003.0"), ["003.0"], ["3.0"]),
         (Equals(0.1), [0.1, torch.tensor(0.1)], [0.11]),
         (Equals("true"), [True, "true", "TRUE"], [False]),
-        (OneOf(["NA", 7]), ["NA", "7", 7.0, {"a", "NA"}], [None, pd.NA, "na", []]),
-        (Prefix(["250", "E11"]), ["25000", ["4019", "E119"], 25001], ["1250", "e11"]),
+        (OneOf(["NA", 7]), ["NA", "7", 7.0, {"a", "NA"}, " na"], [None, pd.NA, "n/a", []]),
+        (Prefix(["250", "E11"]), ["25000", ["4019", "E119"], 25001, "e11"], ["1250", "E1"]),
         (Between(18, 65), [18, 65, "40", torch.tensor(20.0), [1, 30]], [17.9, 66, "", "NA", None]),
         (Between(37.8, 40.3), [torch.tensor(37.8), np.float32(40.3)], [torch.tensor(37.79)]),
         (Between(0, 1, include_high=False), [0], [1]),
@@ -108,10 +108,11 @@ def test_a_regex_that_backtracks_without_end_names_its_rule():
 
 
 words = st.text("abAB", min_size=1, max_size=2)
+named = words.map(str.lower)  # rules that named both "a" and "A" would read their column in another way together
 texts = st.text("abAB -.", max_size=8)
 leaves = st.one_of(
     st.builds(kind, st.lists(value, min_size=1, max_size=2), st.sampled_from(["text", "codes"]))
-    for kind, value in ((Contains, texts.filter(str.strip)), (OneOf, words), (Prefix, words))
+    for kind, value in ((Contains, texts.filter(str.strip)), (OneOf, named), (Prefix, named))
 )
 matchers = st.recursive(
     leaves,

@@ -198,12 +198,11 @@ def test_any_rule_of_built_ins_survives_any_format(labels, when, generator, data
 @given(format_1.matchers, format_1.generators, st.sampled_from(SUFFIXES), st.data())
 def test_an_upgrade_keeps_the_fingerprint(when, generator, suffix, data):
     then = data.draw(st.sampled_from(["a b", {"a b": 0.333, "or": 0.333, "c": 0.333}, [Never("or"), Unchanged()]]))
-    RuleSet([Rule("r", when, then, generator)], labels := ["a b", "or", "c"]).to_file(f"old{suffix}")
-    old = read_rules(f"old{suffix}", labels, {}, multilabel=False)
-    write_upgraded(f"new{suffix}", old.rules)
+    old = RuleSet([Rule("r", when, then, generator)], labels := ["a b", "or", "c"])
+    write_upgraded(f"new{suffix}", list(old))
     new = read_rules(f"new{suffix}", labels, {}, multilabel=False)
-    assert (old.version, new.version, new.problems) == (1, 2, [])
-    assert RuleSet(new.rules, labels).fingerprint == RuleSet(old.rules, labels).fingerprint
+    assert (new.version, new.problems) == (2, [])
+    assert RuleSet(new.rules, labels).fingerprint == old.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -276,10 +275,10 @@ def test_counterfactuals(cells, generator):
         ("when", "age betwen 1 and 2", "betwen", "Did you mean 'between'?"),
         ("when", "age < 18 adn debt > 0", "adn", "Did you mean 'and'?"),
         ("when", "age < 18years", "18years", "not a number"),
-        ("when", "age < 18 years", "years", "Expected '*', '<', '<=', '>', '>=', 'and', 'or' or the end."),
+        ("when", "age < 18 years", "years", "count days or weeks"),
         ("when", "stage = 1,2", "1,2", "one number or two"),
         ("then", "not approve", "approve", "write `never`"),
-        ("when", "age => 18", "=>", "cannot stand here"),
+        ("when", "age => 18", "=>", "Did you mean '>='"),
         ("when", "age > 18 and < 65", "<", "Expected"),
         ("when", "home owner = yes", "owner", "double quotes around a name"),
         ("when", "income > 50,000 or a = b", "50,000", "could be 50000 or 50.000"),
@@ -354,18 +353,12 @@ def test_what_looks_like_part_of_a_rule_is_questioned(content, message):
         RuleSet.from_file(text(content), LABELS)
 
 
-def test_format_1_is_written_where_it_can_hold_the_rules():
-    for level, version in (("should", 1), ("must", 2)):
-        RuleSet([Rule("r", MINOR, "decline", level=level)], LABELS).to_file("rules.json")
-        assert json.loads(Path("rules.json").read_text())["version"] == version
-
-
 @pytest.mark.parametrize(
     "rule",
     [
         Rule("mine", MINOR & bool, "decline"),
         Rule("mine", MINOR, "decline", DrawFrom([1])),
-        Rule("mine", Contains(list(map(str, range(3000)))), "decline", level="must"),
+        Rule("mine", Regex("a" * 11_000), "decline", level="must"),
     ],
 )
 def test_what_no_sheet_can_hold_is_refused_by_name(rule):

@@ -10,8 +10,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_dfdl.rules import Always, Between, Compare, Contains, Missing, OneOf, Perturb, Prefix, Regex, SetField
-from lightning_dfdl.rules.columns import Columns, Draws
+from lightning_dfdl import DFDLError, Rule, RuleSet
+from lightning_dfdl.frames import frame_of
+from lightning_dfdl.rules import (
+    Always,
+    Between,
+    Compare,
+    Contains,
+    Matcher,
+    Missing,
+    OneOf,
+    Perturb,
+    Prefix,
+    Regex,
+    SetField,
+)
+from lightning_dfdl.rules.columns import Columns
+from lightning_dfdl.rules.draws import Draws
+from lightning_dfdl.rules.generators import is_built_in
 from lightning_dfdl.rules.matchers import fields_of
 
 NUMBERS = [0, 1, -1, 0.1, 0.5, 2, 37.8, 300, 2**24 + 1, 1e39, math.inf, math.nan]
@@ -48,10 +64,12 @@ matchers = st.recursive(
 @settings(max_examples=300)
 @given(matchers)
 def test_a_matcher_gives_each_row_its_own_answer(matcher):
-    found = matcher.of_batch(Columns(TABLE))
-    assert found.dtype == bool
-    assert found.tolist() == [matcher(record) for record in RECORDS]
-    assert matcher.of_batch(Columns({field: TABLE[field] for field in fields_of(matcher) or TABLE})) is not None
+    try:
+        found, singly = matcher.of_batch(Columns(TABLE)), [matcher(record) for record in RECORDS]
+    except DFDLError as error:
+        assert "It looks for" in str(error)  # a word among numbers, or 2 among flags
+    else:
+        assert found.dtype == bool and found.tolist() == singly
 
 
 def test_the_columns_of_an_array_go_by_position():
@@ -65,47 +83,46 @@ def test_dates_in_a_column():
 
 
 @pytest.mark.parametrize(
-    "matcher", [Between(0, 1, "text"), Between(0, 1, "absent"), Always() & bool, ~(Always() | bool), Missing(None)]
+    ("matcher", "message"), [(Between(0, 1, "text"), "a number"), (Between(0, 1, "absent"), "no field")]
 )
-def test_what_cannot_be_done_as_a_whole_is_left_to_the_records(matcher):
-    assert matcher.of_batch(Columns(TABLE)) is None
+def test_what_cannot_be_read_is_refused(matcher, message):
+    with pytest.raises(DFDLError, match=message):
+        matcher.of_batch(Columns(TABLE))
 
 
-class Replay:
-    """Gives one record the numbers that its row of a batch draws."""
+def test_a_matcher_of_your_own_may_take_the_whole_batch():
+    class Odd(Matcher):
+        def __call__(self, record):
+            raise AssertionError
 
-    def __init__(self, row):
-        self.draws = Draws.of_rows([row], 7)
+        def of_batch(self, columns):
+            return columns.column("n") % 2 == 1
 
-    def random(self):
-        return self.draws.uniform()[0]
-
-    def normal(self, mean, scale, shape):
-        return mean + scale * self.draws.normal()[0]
-
-
-@pytest.mark.parametrize("field", TABLE)
-@pytest.mark.parametrize("choices", [[1], ["1"], [0, 1], ["0", "1"], [0, 1, 2, 0.5], ["true", "false"], [math.nan, 1]])
-def test_set_field_sets_what_it_sets_in_a_record(field, choices):
-    generator = SetField(field, choices=choices)
-    new = generator.of_batch(Columns(TABLE), Draws.of_rows(range(12), 7))[field]
-    for row, record in enumerate(RECORDS):
-        np.testing.assert_equal(new[row], generator(record, Replay(row))[field])
+    conditions = RuleSet([Rule("r", Odd() & Between(2, field="n"), "a")], ["a", "b"]).compiled.conditions
+    assert conditions.matches(conditions.frame({"n": np.arange(4)}), str)[:, 0].tolist() == [False, False, False, True]
 
 
-@pytest.mark.parametrize("field", ["float32", "float64", "int64", "uint8"])
-def test_perturb_adds_what_it_adds_to_a_record(field):
-    new = Perturb(3, field).of_batch(Columns(TABLE), Draws.of_rows(range(12), 7))[field]
-    assert new.dtype == TABLE[field].dtype
-    np.testing.assert_array_equal(
-        new, [Perturb(3, field)(record, Replay(n))[field] for n, record in enumerate(RECORDS)]
-    )
+def edited(generator, table):
+    frame = frame_of(table)
+    return generator.editor(frame, frame.domain)(frame, Draws.of_rows(np.arange(len(frame)), 7)).frame
+
+
+@pytest.mark.parametrize("field", [field for field in TABLE if field != "mixed"])
+@pytest.mark.parametrize("choices", [[1], ["1"], [0, 1], ["0", "1"], ["true", "false"]])
+def test_set_field_sets_one_of_its_values_in_the_columns_type(field, choices):
+    new = edited(SetField(field, choices=choices), TABLE)
+    assert new.cells(field).dtype == TABLE[field].dtype and OneOf(choices, field).truth(new).all()
+
+
+@pytest.mark.parametrize("field", ["float32", "float64", "int64"])
+def test_perturb_keeps_a_columns_type_and_has_its_scale(field):
+    new = edited(Perturb(30, "x"), {"x": np.zeros(4000, field)}).cells("x")
+    assert new.dtype == field and new.std() == pytest.approx(30, rel=0.05)
 
 
 def test_noise_on_whole_rows_is_independent_and_has_its_scale():
-    columns = Columns(np.zeros((4000, 3), np.float32))
-    columns.put(np.arange(4000), Perturb(0.5).of_batch(columns, Draws.of_rows(range(4000), 7)))
-    np.testing.assert_allclose(np.cov(columns.table.T), 0.25 * np.eye(3), atol=0.02)
+    rows = edited(Perturb(0.5), np.zeros((4000, 3), np.float32)).native()
+    np.testing.assert_allclose(np.cov(rows.T), 0.25 * np.eye(3), atol=0.02)
 
 
 def test_a_subclass_with_its_own_call_inherits_no_other_form():
@@ -125,7 +142,8 @@ def test_a_subclass_with_its_own_call_inherits_no_other_form():
         def __init__(self):
             super().__init__(18, field="int64")
 
-    assert Outside(0, 1, "int64").of_batch(Columns(TABLE)) is None
-    assert Nudge(1, "int64").of_batch(Columns(TABLE), Draws.of_rows(range(12), 7)) is None
-    assert [fields_of(piece) for piece in (Outside(), Nudge(1), Adult())] == [None, None, ("int64",)]
+    conditions = RuleSet([Rule("r", Outside(0, 1, "int64"), "a")], ["a", "b"]).compiled.conditions
+    assert conditions.matches(conditions.frame(TABLE), str).sum() == 10
+    assert is_built_in(Perturb(1)) and not is_built_in(Nudge(1))
+    assert [fields_of(piece) for piece in (Outside(), Adult())] == [None, ("int64",)]
     assert Adult().of_batch(Columns(TABLE)).sum() == 6

@@ -28,7 +28,7 @@ from lightning_dfdl.rules import (
     Unchanged,
 )
 from lightning_dfdl.serving.arrays import Form
-from lightning_dfdl.serving.graph import enforce_in_graph
+from lightning_dfdl.serving.graph import _enforced
 from tests.serving import worlds
 from tests.serving.worlds import must
 
@@ -144,7 +144,7 @@ def test_the_graph_needs_no_solver_where_it_says_so(make):
         guard, (scores, records) = Guard(rules, on_failure="abstain"), worlds.batch(rules, rng)
         matches = torch.tensor(guard.conditions.match(records)[0])
         form, failed = Form(rules.outputs == "logits", "float32", "float16"), torch.zeros(len(scores), dtype=bool)
-        found, _ = enforce_in_graph(guard.enforcer, torch.tensor(scores), matches, failed, form, stop=False)
+        found, *_ = _enforced(guard.enforcer, torch.tensor(scores), matches, failed, form, stop=False)
         if not guard.enforcer.searched:
             np.testing.assert_allclose(found, guard.apply(scores, records).scores, atol=1e-5)
 
@@ -159,9 +159,12 @@ def test_rules_in_raw_units_go_with_a_model_that_scales_its_inputs():
 
 
 @pytest.mark.parametrize("other", [QuantileTransformer(n_quantiles=9), MinMaxScaler(clip=True)])
-def test_a_scaler_that_is_not_linear_is_refused(other):
+def test_a_scaler_that_is_not_linear_is_run_whole_and_never_traced(other):
+    rules, inputs = RuleSet([must("never", AtMost("y", 1e9))], ["y"], regression=True), people(50).nan_to_num()
+    module = Guard(rules).wrap(model := network(1), FIELDS, scaler=other.fit(inputs[:20].numpy()))
+    torch.testing.assert_close(module(inputs), model(torch.tensor(other.transform(inputs.numpy()))))
     with pytest.raises(SetupError, match="more than scale and shift"):
-        Guard(TASKS["regression"]).wrap(network(1), FIELDS, scaler=other.fit(people(50).numpy()))
+        export(module, (inputs,))
 
 
 def test_unchanged_holds_exactly_even_where_another_must_reads_the_field():

@@ -226,8 +226,9 @@ def test_a_model_that_scales_in_place_does_not_change_what_its_guard_reads():
 
 
 def test_a_model_that_scales_in_place_does_not_hide_a_broken_should():
-    rules = RuleSet([Rule("adults", Between(low=18, field=0), "no", level="should")], ["no", "yes"], outputs="logits")
-    decided = Guard(rules).wrap(lambda x: x.div_(100) + 2).decide(torch.tensor([[16.0], [40.0]]))
+    adults = Rule("adults", Between(low=18, field=0), "no", level="should")
+    rules = RuleSet([adults, Rule("off", Always(), "yes", level="must")], ["no", "yes"], outputs="logits")
+    decided = Guard(rules, leave_out="off").wrap(lambda x: x.div_(100) + 2).decide(torch.tensor([[16.0], [40.0]]))
     assert decided.broken == [[], ["adults"]]
 
 

@@ -32,15 +32,12 @@ def test_unicode_is_never_taken_for_anything_else(text, encoding):
     assert read_text(file("a,b\n" + text, encoding=encoding)) == "a,b\n" + text
 
 
-def test_windows_1252_says_so_and_shows_a_word():
-    with pytest.warns(DFDLWarning, match="Windows-1252, in which it holds 'cafés'"):
-        assert read_text(file("a,les cafés,b", encoding="cp1252")) == "a,les cafés,b"
-
-
-@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "приз"), ("gbk", "奖品"), ("shift_jis", "無料")])
-def test_another_code_page_is_questioned_until_it_is_named(encoding, word):
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "café"), ("cp1251", "приз"), ("gbk", "奖品"), ("shift_jis", "無料")]
+)
+def test_another_code_page_is_refused_until_it_is_named(encoding, word):
     path = file(f"text\n{word}\n", encoding=encoding)
-    with pytest.warns(DFDLWarning, match="--encoding"):
+    with pytest.raises(DFDLError, match="--encoding"):
         Table(path)
     assert Table(path, encoding=encoding).texts(0) == [word]
 
@@ -48,9 +45,9 @@ def test_another_code_page_is_questioned_until_it_is_named(encoding, word):
 @pytest.mark.parametrize(
     ("content", "encoding", "message"),
     [
-        ("text\ncafé\n".encode() + b"it\x92s", None, "partly UTF-8.*'cafÃ©'"),
-        (bytes(range(256)), None, "not a text file"),
-        (b"text\n\xff", "utf-8", "cannot be read as 'utf-8'"),
+        ("text\ncafé\n".encode() + b"it\x92s", None, "cannot be read as Unicode"),
+        (b"text\na" + bytes(range(128)), None, "not a text file"),
+        (b"text\n\xff", "utf-8", "cannot be read as utf-8"),
         (b"text\na", "klingon", "unknown encoding"),
     ],
 )
@@ -111,7 +108,7 @@ def test_nothing_in_a_workbook_vanishes_in_silence():
         read(book(["ages", "label"], [40, "a"]))
     with pytest.warns(DFDLWarning, match="sheet 'more': It was not read"):
         read(book(["Alter", "Klasse"], [40, "a"]))
-    with pytest.warns(DFDLWarning, match="sheet 'more': It is hidden"):
+    with pytest.warns(DFDLWarning, match="sheet 'more': It was not read"):
         read(book(["age", "label"], [40, "a"], state="hidden"))
     made = book(["notes"], state="hidden")
     made.active.row_dimensions[3].hidden = True

@@ -137,14 +137,14 @@ def test_a_decision_with_a_target_stops_pulling_once_it_holds(space, then, formu
 EVERYWHERE = [
     AtLeast("a", 0.3),
     AtMost("a", 0.6),
-    Increasing("a"),
+    Increasing("a", within=0.01),
     Decreasing("a", within=0.05),
     Unchanged(within=0.02),
 ]
 OWN = {
     "one logit": ["a", Never("a"), [AtLeast("a", 0.2), AtMost("a", 0.7)]],
     "threshold": ["a", Never("a")],
-    "classes": ["ab", Never("b"), Increasing("ab"), [Never("a"), Unchanged(within=0.05)]],
+    "classes": ["ab", Never("b"), Increasing("ab", within=0.01), [Never("a"), Unchanged(within=0.05)]],
     "labels": ["ab", Never("ab"), AtLeast("ab", 0.7), Implies("ab", "c"), NotTogether("a", "b")],
     "value": ["low", Never("odd"), AnyOf("low", "odd"), Never("middle", "high")],
 }

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dfdl import DFDLError, Rule, RuleAugmentDataModule, RuleLoader, RuleLoss, RuleSet
-from lightning_dfdl.data.whole import ColumnDrawer
 from lightning_dfdl.rules import (
     Always,
     AtLeast,
@@ -31,18 +30,14 @@ PEOPLE = torch.tensor([[16.0, 1], [16, 8], [40, 1], [40, 8]]).repeat(16, 1)
 
 
 @pytest.fixture(params=["whole batch", "row by row"])
-def ruleset(request, monkeypatch):
-    """Build rule sets that take one path, and make sure that they did. A plain function has no whole-batch form."""
-    whole, calls, draw = request.param == "whole batch", [], ColumnDrawer.__call__
-    monkeypatch.setattr(ColumnDrawer, "__call__", lambda *args: (draw(*args), calls.append(1))[0])
+def ruleset(request):
+    """Build rule sets whose first condition is read on whole columns, or is a function that runs row by row."""
 
     def build(*rules, labels=("deny", "approve"), **options):
         plain = [replace(rules[0], when=lambda record: rules[0].when(record)), *rules[1:]]
-        return RuleSet(rules if whole else plain, labels, **options)
+        return RuleSet(rules if request.param == "whole batch" else plain, labels, **options)
 
-    build.whole_batches = calls if whole else None
-    yield build
-    assert whole or not calls
+    return build
 
 
 def data(x=PEOPLE, y=None):
@@ -57,7 +52,6 @@ def drawn(ruleset, *rules, epochs=6, x=PEOPLE, **options):
         tries = torch.stack([batch[0] for batch in (made.batch, *made.more)], dim=1)
         for row, rule in zip(made.rows, made.rules, strict=True):
             yield rules[rule].name, x[row], tries[row], made.stretches[row]
-    assert ruleset.whole_batches != []
 
 
 def test_a_should_is_not_trained_where_a_must_stands_against_it(ruleset):

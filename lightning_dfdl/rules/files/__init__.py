@@ -1,15 +1,16 @@
-"""Rule files: reading and writing both formats, in every kind of file, and reading a rule back in words."""
+"""Rule files: reading and writing them in every kind of file, and reading a rule back in words."""
 
-from lightning_dfdl.rules.files.format1.when import parse_range
 from lightning_dfdl.rules.files.reading import RuleFile, read_rules
-from lightning_dfdl.rules.files.sentences import counterfactuals_in_words, sentence
+from lightning_dfdl.rules.files.sentences import condition_in_words, counterfactuals_in_words, sentence
 from lightning_dfdl.rules.files.table import SUFFIXES
 from lightning_dfdl.rules.files.words import items as split_list
+from lightning_dfdl.rules.files.words import parse_range
 from lightning_dfdl.rules.files.writing import write_rules, write_upgraded
 
 __all__ = [
     "SUFFIXES",
     "RuleFile",
+    "condition_in_words",
     "counterfactuals_in_words",
     "parse_range",
     "read_rules",

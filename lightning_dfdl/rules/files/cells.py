@@ -1,14 +1,15 @@
 """A rule file's cells by column, with every problem noted where it is."""
 
-import difflib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from lightning_dfdl.errors import DataError, DFDLError, RuleError, suggest
+from lightning_dfdl.frames.cells import FLAGS
 from lightning_dfdl.tables.sheet import Sheet, key, typed_cell_problem
 
 T = TypeVar("T")
 MAX_RULES = 100_000
+SWITCHES = {**FLAGS, "1": True, "0": False, "on": True, "off": False, "y": True, "n": False}
 _CONDITIONS = ("when", "unless", "if", "onlyif", "onlywhen", "except", "exception", "condition", "where", "and", "or")
 
 
@@ -16,6 +17,12 @@ def looks_like_a_condition(header: str) -> bool:
     """Return whether a column's name suggests that it narrows a rule."""
     name = key(header).rstrip("0123456789")
     return name in _CONDITIONS or name.removesuffix("s") in _CONDITIONS or name.removeprefix("and") in _CONDITIONS
+
+
+def _switch(text: str) -> bool | None:
+    if text and text.casefold() not in SWITCHES:
+        raise RuleError(f"{text[:60]!r} is neither on nor off. Write yes or no.")
+    return SWITCHES.get(text.casefold())
 
 
 def read_reach(text: str) -> Any:
@@ -30,6 +37,7 @@ class Cells:
 
     Attributes:
         notes: The place of each other column.
+        unused: The ``columns`` that are absent or empty.
     """
 
     def __init__(self, sheet: Sheet, columns: Sequence[str]) -> None:
@@ -40,23 +48,35 @@ class Cells:
             for place, name in enumerate(sheet.columns)
             if place not in self._places.values() and (not name.startswith("column ") or self.used(place))
         }
-        unused = [name for name in columns if name not in self._places or not self.used(self._places[name])]
         for name in self.notes:
             sheet.find(name)  # refuses two columns of one name
-            for near in difflib.get_close_matches(key(name), unused, n=1, cutoff=0.8):
-                sheet.doubt("header", f"{name!r} is kept as a note. Did you mean {near!r}?")
+        self.unused = [name for name in columns if name not in self._places or not self.used(self._places[name])]
 
     def used(self, place: int) -> bool:
         """Return whether a column holds anything."""
         return any(row[place].strip() for row in self.sheet.rows)
 
     def rows(self) -> list[int]:
-        """Return the rows that are neither empty nor a comment, which is a lone first cell that starts with #."""
-        return [
+        """Return the rows that are not empty, switched off, or a comment: a lone first cell that starts with #."""
+        found = [
             row
             for row, (first, *rest) in enumerate(self.sheet.rows)
             if any(map(str.strip, rest)) or first.strip()[:1] not in ("", "#")
         ]
+        found, read = self._switched_on(found) if "enabled" in self._places else found, self._places.values()
+        for (row, place), kind in self.sheet.typed.items():
+            if kind == "struck" and place in read and row in found:
+                self.sheet.report(row, place, typed_cell_problem(kind, ""))
+        return found
+
+    def _switched_on(self, rows: list[int]) -> list[int]:
+        states = {row: self.attempt(row, "enabled", lambda: _switch(self.text(row, "enabled"))) for row in rows}  # noqa: B023
+        blank = [row for row in rows if not self.text(row, "enabled")]
+        if blank and True in states.values() and False not in states.values():
+            self.report(
+                blank[0], "enabled", "It is empty where others are ticked, which may mean off. Write yes or no."
+            )
+        return [row for row in rows if states[row] is not False]
 
     def raw(self, row: int, name: str) -> str:
         """Return a cell as it was typed. A column that is not there is empty."""

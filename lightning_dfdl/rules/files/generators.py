@@ -1,12 +1,12 @@
-"""The verbs of the ``counterfactual`` cell that both formats have."""
+"""The verbs of the ``counterfactual`` cell."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from lightning_dfdl.errors import RuleError
+from lightning_dfdl.frames.records import Field
 from lightning_dfdl.rules.files import words
 from lightning_dfdl.rules.generators import InsertWord, Perturb, SetField, SwapWithin
-from lightning_dfdl.rules.records import Field
 from lightning_dfdl.tables.numbers import parse_number
 
 VERBS = ("resample", "insert", "set", "swap", "perturb")

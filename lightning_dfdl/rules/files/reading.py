@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.rules.files.format1 import rows as format_1
-from lightning_dfdl.rules.files.format2 import rows as format_2
+from lightning_dfdl.migrations import sheet_1
+from lightning_dfdl.rules.files import rows
 from lightning_dfdl.rules.files.labels import Labels
 from lightning_dfdl.rules.files.table import read_table
 from lightning_dfdl.rules.rule import Rule
@@ -30,7 +30,7 @@ class RuleFile:
         if not all(problem.doubt for problem in self.problems):
             raise RuleError(listing(self.path, self.problems))
         if not self.rules:
-            raise RuleError(f"{self.path} holds no rules. Add a row below the header.")
+            raise RuleError(f"{self.path} holds no rules. Add a row below the header, or switch one on.")
         return self.problems
 
 
@@ -54,10 +54,12 @@ def read_rules(
     *,
     multilabel: bool,
     encoding: str | None = None,
+    tab: str | None = None,
     columns: Sequence[str] | None = None,
 ) -> RuleFile:
     """Read a file. Without ``labels`` the names in ``then`` go unchecked, and without ``columns`` the fields do."""
     known = Labels(labels, concepts, multilabel=multilabel)
-    sheet, version = read_table(path, encoding)
-    rules = format_1.read_rows(sheet, known) if version == 1 else format_2.read_rows(sheet, known, columns)
-    return RuleFile(path, version, rules, list(dict.fromkeys(sheet.problems)))
+    sheet, version = read_table(path, encoding, tab)
+    rules = sheet_1.read_rows(sheet, known) if version == 1 else rows.read_rows(sheet, known, columns)
+    problems = (problem._replace(doubt=problem.doubt and not problem.unread) for problem in sheet.problems)
+    return RuleFile(path, version, rules, list(dict.fromkeys(problems)))

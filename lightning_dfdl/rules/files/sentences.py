@@ -1,9 +1,11 @@
 """A rule read back in plain words, so that its author can tell whether it was understood."""
 
-from lightning_dfdl.rules.files.format2.counterfactual import generator_in_words
-from lightning_dfdl.rules.files.format2.syntax import number_text
-from lightning_dfdl.rules.files.format2.then import then_text
-from lightning_dfdl.rules.files.format2.when_text import WhenWriter, exception_of
+from typing import Any
+
+from lightning_dfdl.rules.files.counterfactual import generator_in_words
+from lightning_dfdl.rules.files.syntax import number_text
+from lightning_dfdl.rules.files.then import then_text
+from lightning_dfdl.rules.files.when_text import WhenWriter, exception_of
 from lightning_dfdl.rules.matchers import Always
 from lightning_dfdl.rules.rule import MUST_TARGET, Rule, swept
 
@@ -23,6 +25,11 @@ def sentence(rule: Rule, *, regression: bool = False) -> str:
     usual = rule.target is None or (rule.level, rule.target) == ("must", MUST_TARGET)
     aim = "" if usual else f" Training aims at {number_text(rule.target or 0, percent=True)} of the rows."
     return f"{opening}, {demand}.{aim}"
+
+
+def condition_in_words(when: Any) -> str:
+    """Return a condition as a person reads it. A function stands there by its name."""
+    return WhenWriter(in_words=True).text(when)
 
 
 def counterfactuals_in_words(rule: Rule) -> str:

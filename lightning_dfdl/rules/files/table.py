@@ -6,10 +6,10 @@ from typing import Any
 
 from lightning_dfdl._files import StrPath, check_version
 from lightning_dfdl.errors import DataError, suggest
-from lightning_dfdl.rules.files import words
-from lightning_dfdl.rules.files.format1 import rows as format_1
-from lightning_dfdl.rules.files.format2 import rows as format_2
-from lightning_dfdl.rules.files.format2.then import GRAMMAR
+from lightning_dfdl.migrations import sheet_1
+from lightning_dfdl.rules.files import rows, words
+from lightning_dfdl.rules.files.decision_tables import condition_columns, join_headers
+from lightning_dfdl.rules.files.then import GRAMMAR
 from lightning_dfdl.tables import read_sheet
 from lightning_dfdl.tables.delimited import unguarded
 from lightning_dfdl.tables.documents import read_document
@@ -17,13 +17,13 @@ from lightning_dfdl.tables.sheet import Limits, Sheet, composed, key
 
 VERSION = 2
 LIMITS = Limits(megabytes=50, unpacked_megabytes=200, rows=500_000)  # in format 1 a soft rule takes several rows
-COLUMNS: dict[int, tuple[str, ...]] = {1: format_1.COLUMNS, 2: format_2.COLUMNS}
+COLUMNS: dict[int, tuple[str, ...]] = {1: sheet_1.COLUMNS, 2: rows.COLUMNS}
 DOCUMENTS = (".yaml", ".yml", ".json")
 SUFFIXES = (".csv", ".tsv", ".xlsx", *DOCUMENTS)
 _REQUIRED = {1: ("match", "value", "then"), 2: ("when", "then")}
 
 
-def read_table(path: StrPath, encoding: str | None = None) -> tuple[Sheet, int]:
+def read_table(path: StrPath, encoding: str | None = None, tab: str | None = None) -> tuple[Sheet, int]:
     """Return the file's rows, and its format."""
     suffix = Path(path).suffix.lower()
     if suffix in DOCUMENTS:
@@ -31,13 +31,15 @@ def read_table(path: StrPath, encoding: str | None = None) -> tuple[Sheet, int]:
         return _from_entries(path, entries, version), version
     if suffix not in (*SUFFIXES, ".txt", ".xlsm"):
         raise DataError(f"{path} is not a rule file. Save it as one of: {', '.join(SUFFIXES)}.")
-    sheet = read_sheet(path, [*_REQUIRED[1], *_REQUIRED[2]], LIMITS, encoding=encoding)
+    sheet = read_sheet(path, [*_REQUIRED[1], *_REQUIRED[2]], LIMITS, encoding=encoding, tab=tab)
     if suffix not in (".xlsx", ".xlsm"):
         sheet.columns = list(map(unguarded, sheet.columns))
         sheet.rows = [[unguarded(cell) if cell[:1] == "'" else cell for cell in row] for row in sheet.rows]
     names = set(map(key, sheet.columns))
     version = 1 if "match" in names or ("value" in names and "when" not in names) else 2
-    sheet.require(_REQUIRED[version])
+    if version == VERSION:
+        join_headers(sheet, COLUMNS[version])
+    sheet.require(["then"] if version == VERSION and condition_columns(sheet) else _REQUIRED[version])
     return sheet, version
 
 
@@ -56,7 +58,7 @@ def _entries(path: StrPath, encoding: str | None) -> tuple[list[Any], int]:
     if not isinstance(document, list):
         raise DataError(f"{path} holds no list of rules. Write one entry per rule, each with when and then.")
     names = set(map(key, {name for entry in document if isinstance(entry, dict) for name in entry}))
-    unmistakable = "when" in names and "match" not in names
+    unmistakable = any(name.startswith("when") for name in names) and "match" not in names
     if stated == 1 and unmistakable:
         raise DataError(f"{path} says version 1, and its rules have the `when` of format 2. Write version: 2.")
     return document, stated or (2 if unmistakable else 1)

@@ -1,15 +1,19 @@
-"""Lists inside one cell. Double quotes keep an item whole, and ``""`` inside them is one quotation mark."""
+"""Lists and ranges inside one cell. Double quotes keep an item whole, and ``""`` inside them is one quotation mark."""
 
+import math
 import re
 from collections.abc import Iterable
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.tables.numbers import with_point
+from lightning_dfdl.frames import Field
+from lightning_dfdl.rules.matchers import Between
+from lightning_dfdl.tables.numbers import parse_number, with_point
 
 QUOTED = r'"(?:[^"]|"")*"|[\u201c\u201e][^\u201c\u201d]*[\u201c\u201d]'  # a word processor curls them
 COMMAS = "\uff0c\u3001\uff64\u060c\uff1b\u061b"  # those of Chinese, Japanese and Arabic, and their semicolons
 LIST = rf"[,;|\n\r{COMMAS}]"
 GROUPED = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?!,?\d)")
+_RANGE_MARKS = (r"\.{2,}|…", r"\bto\b|\band\b", r"[;\u2013\u2014]", r"(?<=[\d%])\s*-", r",\s")
 
 
 def split(text: str, separator: str) -> list[str]:
@@ -68,3 +72,27 @@ def quoted(item: object, special: str = rf"[,;|/:=\n\r{COMMAS}]") -> str:
 def joined(members: Iterable[object]) -> str:
     """Return a list as the text of a cell."""
     return ", ".join(map(quoted, members))
+
+
+def parse_range(text: str, field: Field = None, decimal_comma: bool = False) -> Between:
+    """Read a range as people write one: ``18 to 65``, ``>= 65``, ``[0, 0.5)``."""
+
+    def number(part: str, missing: float) -> float:
+        return parse_number(part, decimal_comma=decimal_comma) if part.strip() else missing
+
+    if found := re.fullmatch(r"(?:>=|≥)(.+)|(.+)\+", text):
+        return Between(number(found[1] or found[2], -math.inf), math.inf, field)
+    if found := re.fullmatch(r"(<=|≤|<)(.+)", text):
+        return Between(-math.inf, number(found[2], math.inf), field, found[1] != "<")
+    if text.startswith(">"):
+        return Between(math.nextafter(number(text[1:], -math.inf), math.inf), math.inf, field)
+    inner = text[1:-1] if text[0] == "[" and text[-1] in "])" else text
+    for mark in _RANGE_MARKS if decimal_comma else (*_RANGE_MARKS, ","):
+        ends = re.split(mark, inner, flags=re.IGNORECASE)
+        if len(ends) == 2 and any(map(str.strip, ends)):
+            if mark == "," and inner == text and GROUPED.fullmatch(text):
+                raise RuleError(
+                    f"{text} could be one number or a range. Write it as {ends[0]} to {ends[1]}, or with <."
+                )
+            return Between(number(ends[0], -math.inf), number(ends[1], math.inf), field, not text.endswith(")"))
+    raise RuleError(f"{text!r} is not a range. Write it as 18 to 65, or >= 65, or < 18.")

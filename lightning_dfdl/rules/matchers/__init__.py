@@ -1,35 +1,39 @@
-"""Declarative input concepts. Each is a callable on a record, and they combine with ``&``, ``|`` and ``~``.
+"""Conditions on records. Each is a callable, and they combine with ``&``, ``|`` and ``~``.
 
 ``field`` names a key, index or attribute of the record; ``None`` means the record itself. A field that holds a list
-matches when any item does, and a missing value (``None`` or NaN) matches nothing but ``Missing``.
+matches when any item does, and a cell without a value matches nothing but ``Missing``.
 """
 
-from lightning_dfdl.rules.declarative import fields_of, listed
 from lightning_dfdl.rules.matchers.base import (
     Always,
     And,
+    Condition,
+    Function,
     Matcher,
     Not,
     Or,
-    _And,
-    _Not,
-    _Or,
-    anchors_of,
+    Region,
+    as_condition,
+    fields_of,
     leaves,
-    with_leaves,
+    uses_of,
 )
+from lightning_dfdl.rules.matchers.comparisons import Compare, Formula
+from lightning_dfdl.rules.matchers.ranges import Between, CodeRange
 from lightning_dfdl.rules.matchers.text import Contains, Prefix, Regex
-from lightning_dfdl.rules.matchers.values import Between, Compare, Equals, Missing, OneOf
-from lightning_dfdl.rules.values import MISSING_NUMBERS
+from lightning_dfdl.rules.matchers.values import Equals, Missing, OneOf
 
 __all__ = [
-    "MISSING_NUMBERS",
     "Always",
     "And",
     "Between",
+    "CodeRange",
     "Compare",
+    "Condition",
     "Contains",
     "Equals",
+    "Formula",
+    "Function",
     "Matcher",
     "Missing",
     "Not",
@@ -37,12 +41,9 @@ __all__ = [
     "Or",
     "Prefix",
     "Regex",
-    "_And",  # pickles of released rules look for these three here
-    "_Not",
-    "_Or",
-    "anchors_of",
+    "Region",
+    "as_condition",
     "fields_of",
     "leaves",
-    "listed",
-    "with_leaves",
+    "uses_of",
 ]

@@ -1,37 +1,27 @@
-"""Matchers of values: categories, numbers and dates."""
+"""Conditions on single values: which one a cell holds, and whether it holds any."""
 
-import math
-import operator
-import unicodedata
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import KW_ONLY, InitVar, dataclass
-from datetime import date, datetime, time, timedelta
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+from lightning_dfdl.errors import RuleError
+from lightning_dfdl.frames import Column, Field, Frame, Use
+from lightning_dfdl.frames.cells import FLAGS, kind_of, plain
+from lightning_dfdl.frames.column import Array
+from lightning_dfdl.rules.arguments import listed
+from lightning_dfdl.rules.matchers.base import Anchor, Condition, Region, Style
+from lightning_dfdl.rules.matchers.comparisons import Compare
+from lightning_dfdl.rules.matchers.ranges import Band, Between, CodeRange, either, range_spelt
 
-from lightning_dfdl.errors import RuleError, suggest
-from lightning_dfdl.rules.columns import Column, Columns
-from lightning_dfdl.rules.declarative import listed
-from lightning_dfdl.rules.matchers.base import Anchor, FieldMatcher, Matcher, each, holds_numbers
-from lightning_dfdl.rules.predictions import Bools
-from lightning_dfdl.rules.records import Field, items, read_field
-from lightning_dfdl.rules.values import date_in, is_date, moment_of, number_of
-
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": lambda first, second: (first < second) | (first > second),  # false for NaN, like the others
-}
+_HELD = {"number": "numbers", "flag": "truth values", "time": "dates", "duration": "durations"}
 
 
 @dataclass(frozen=True)
-class Missing(FieldMatcher):
+class Missing(Condition):
     """The field has no value: it is ``None``, NaN, blank text or an empty list.
+
+    Where a rule reads the field as numbers, dates or flags, so are the usual words, such as ``NA``.
 
     Args:
         field: The field.
@@ -41,92 +31,128 @@ class Missing(FieldMatcher):
     """
 
     field: Field
+    settable = True
 
-    def _holds(self, value: Any) -> bool:
-        return all(isinstance(item, str) and not item.strip() for item in items(value))
+    def truth(self, frame: Frame, asked: Array = None) -> Array:
+        return ~frame.by_item(self.fields, lambda column: ~column.missing)
 
-    def _of_numbers(self, column: Column) -> Bools:
-        return np.asarray(column != column)
+    def region(self, frame: Frame) -> Region:
+        return Region(self.field, values=(None,))
 
-
-def spellings(value: Any) -> set[Hashable]:
-    """Return what a record may hold for ``value``. Text equals text exactly, and a number or date by its value."""
-    text = str(value)
-    found = {value, text}
-    if not text.isascii():
-        found |= {unicodedata.normalize(form, text) for form in ("NFC", "NFD")}
-    if text.casefold() in ("true", "false"):
-        return found | {text.casefold() == "true", text.lower(), text.upper(), text.title()}
-    if (day := date_in(text)) is not None:
-        moment = day if isinstance(day, datetime) else datetime.combine(day, time.min)
-        days = [moment.date(), str(moment.date())] if moment.time() == time.min else []
-        return found | {moment, str(moment), moment.isoformat(), *days}
-    try:
-        number = int(value) if text.lstrip("+-").isdecimal() else float(value)
-    except (TypeError, ValueError):
-        return found
-    if isinstance(number, float) and abs(number) < 1e30 and not number.is_integer():
-        found.add(float(np.float32(number)))
-    return found | {number}
+    def clause(self, style: Style) -> tuple[str, str, str]:
+        return style.field(self.field), "is empty", ""
 
 
 @dataclass(frozen=True, init=False)
-class OneOf(FieldMatcher):
+class OneOf(Condition):
     """The field equals one of these values.
 
-    The text ``"250.00"`` equals the number 250, but not the text ``"250"``, which may be another code.
+    Letter case and the spaces around a text do not matter, unless the rules name two values of the field that differ
+    only so. The text ``"250.00"`` equals the number 250, but not the text ``"250"``, which may be another code.
 
     Args:
         values: Texts, numbers, truth values or dates.
         field: The field. Without one, the record is the value.
 
-    >>> OneOf(["own", "mortgage"], "housing")({"housing": "rent"})
-    False
+    >>> OneOf(["own", "mortgage"], "housing")({"housing": "Own "})
+    True
     """
 
     values: tuple[Any, ...]
     field: Field
+    settable = True
 
     def __init__(self, values: Iterable[Any], field: Field = None) -> None:
         vars(self).update(values=listed(values, "The list of values"), field=field)
 
+    @property
+    def bare(self) -> frozenset[str]:
+        """The values that a sheet gave without quotes. Such a value may spell a range, or name a column."""
+        return frozenset(vars(self).get("_bare", ()))
+
+    def with_bare(self, values: Iterable[str]) -> "OneOf":
+        """Note which values a sheet gave without quotes, and return the condition."""
+        vars(self)["_bare"] = frozenset(values) & set(self.texts)
+        return self
+
     @cached_property
-    def _spellings(self) -> frozenset[Hashable]:
-        return frozenset().union(*map(spellings, self.values))
+    def _kinds(self) -> set[str]:
+        return {kind_of(plain(value)) for value in self.values}
+
+    @cached_property
+    def _ranges(self) -> dict[str, Between | CodeRange]:
+        found = {
+            value: range_spelt(value, self.field) for value in self.values if self.bare and str(value) in self.bare
+        }
+        return {value: own for value, own in found.items() if own is not None}
+
+    @property
+    def typed(self) -> bool:
+        return bool(self._kinds & _HELD.keys()) or any(own.typed for own in self._ranges.values())
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(value for value in self.values if isinstance(value, str))
+
+    @cached_property
+    def _keys(self) -> dict[object, set[Hashable]]:
+        return {}
+
+    def keys(self, use: Use) -> set[Hashable]:
+        """Return the keys of the cells that match."""
+        if (strictness := (use.cased, use.spaced)) not in self._keys:
+            self._keys[strictness] = set[Hashable]().union(*map(use.keys_of_literal, self.values))
+        return self._keys[strictness]
 
     @cached_property
     def numbers(self) -> tuple[float, ...]:
         """The numbers that match, in order. A fraction is there in both single and double precision."""
-        return tuple(sorted(key for key in self._spellings if isinstance(key, int | float) and key == key))
+        return tuple(sorted(key for key in self.keys(Use()) if isinstance(key, int | float) and key == key))
 
-    @cached_property
-    def _by_type(self) -> dict[Any, Column]:
-        return {}
+    def bind(self, frame: Frame) -> Condition:
+        own = frame.type_of(self.field)
+        if self._ranges:
+            ranges = [found.bind(frame) for found in self._ranges.values()]
+            if own.text:  # the cells may be bands themselves
+                ranges = [Band(found) if isinstance(found, Between) else found for found in ranges]
+                return _Banded(OneOf(self.values, self.field), either(ranges))
+            rest = [value for value in self.values if value not in self._ranges]
+            return either([*ranges, *([OneOf(rest, self.field)] if rest else [])])
+        if own.text and {own.kind, *self._kinds} in ({"flag"}, {"flag", "number"}):
+            words = (word for word, flag in {**FLAGS, "1": 1, "0": 0}.items() if flag in self.numbers)
+            return OneOf(dict.fromkeys([*self.values, *words]), self.field)
+        fitting = {"number", "flag"} if own.kind in ("number", "flag") else {own.kind}
+        never = not (self._kinds & fitting) or (own.kind == "flag" and not {0, 1} & set(self.numbers))
+        # Beside a rule on its numbers, a word such as "unknown" may only be absent from these rows.
+        mixed = own.kind == "number" and self._kinds == {"category"} and frame.door.uses.get(self.field, Use()).typed
+        if never and own.kind in _HELD and not (own.text or mixed):
+            raise RuleError(
+                f"It looks for {self.values[0]!r} in {self.field!r}, which holds {_HELD[own.kind]}. "
+                "Pass the raw records, or write the rule with the column's own values."
+            )
+        return self
 
-    def _holds(self, value: Any) -> bool:
-        return not self._spellings.isdisjoint(items(value))
+    def test(self, *columns: Column) -> Array:
+        (column,) = columns
+        if column.numeric:
+            return column.among(self.numbers)
+        return column.holding(column.places_of(Use.keys_of_cell, self.keys(column.use)))
 
-    def _of_numbers(self, column: Column) -> Bools:
-        if (wanted := self._by_type.get(column.dtype)) is None:
-            wanted = self._by_type[column.dtype] = _held_exactly(self.numbers, column.dtype)
-        if len(wanted) == 1:
-            return np.asarray(column == wanted)
-        return np.isin(column, wanted) if len(wanted) > 64 else np.asarray((column[:, None] == wanted).any(1))
+    def anchors(self, uses: Mapping[Field, Use]) -> list[Anchor]:
+        return [Anchor(self.field, Use.keys_of_cell, key) for key in self.keys(uses[self.field])]
 
-    def _anchors(self) -> list[Anchor]:
-        return [Anchor(self.field, "value", key) for key in self._spellings]
+    def region(self, frame: Frame) -> Region:
+        return Region(self.field, values=self.values)
 
+    def clause(self, style: Style) -> tuple[str, str, str]:
+        texts = (
+            style.value(value, bare=str(value) in self.bare, literal=self._literal(value)) for value in self.values
+        )
+        return style.field(self.field), "in", ", ".join(texts)
 
-def _held_exactly(numbers: Iterable[float], dtype: np.dtype[Any]) -> Column:
-    """Return those of the numbers that a type can hold."""
-    kept = []
-    for number in numbers:
-        try:
-            with np.errstate(all="ignore"):
-                kept += [number] if np.array(number).astype(dtype).item() == number else []
-        except OverflowError:
-            continue
-    return np.array(kept, dtype)
+    def _literal(self, value: object) -> bool:
+        """Return whether a value would mean something else without quotes."""
+        return range_spelt(str(value), self.field) is not None
 
 
 class Equals(OneOf):
@@ -145,175 +171,62 @@ class Equals(OneOf):
             raise RuleError(f"Equals takes one value and got {value!r}. Use OneOf for several.")
         super().__init__([value], field)
 
+    @property
+    def other(self) -> str | None:
+        """The column that it means where the table has one of that name."""
+        return self.values[0] if self.bare and self._kinds == {"category"} and not self._ranges else None
+
+    def bind(self, frame: Frame) -> Condition:
+        if (other := self.other) is None or (name := frame.name_of(other)) not in frame.names:
+            return super().bind(frame)
+        kinds = [frame.type_of(field).kind for field in (self.field, other)]
+        if name == frame.name_of(self.field) or (kinds[0] == "category" and kinds[1] in _HELD):
+            return super().bind(frame)  # as in housing = rent, beside a column of rents
+        return _SameAs(self.field, "==", other)
+
+    def clause(self, style: Style) -> tuple[str, str, str]:
+        name, _, value = super().clause(style)
+        return name, "=", value
+
+    def _literal(self, value: object) -> bool:
+        return self._kinds == {"category"}
+
+
+class _SameAs(Compare):
+    """``a = b``, where ``b`` is a column and could have been a word."""
+
+    def test(self, *columns: Column) -> Array:
+        if not columns[0].numeric:
+            columns[0].passes(lambda value: self._refuse(value, columns[0].use))
+        return super().test(*columns)
+
+    def _refuse(self, value: object, use: Use) -> bool:
+        if isinstance(value, str) and use.key(value) == use.key(str(self.other)):
+            raise RuleError(
+                f"{self.other!r} is both a value of {self.field!r} and a column. "
+                f'Write "{self.other}" in quotes for the value, or 1 * {self.other} for the column.'
+            )
+        return False
+
 
 @dataclass(frozen=True)
-class Between(FieldMatcher):
-    """The number, or the date, lies from ``low`` to ``high``.
+class _Banded(Condition):
+    """In a column of text, ``18-25`` is that very text, or anything in that range."""
 
-    Args:
-        low: The lower bound. A date stands for its whole day.
-        high: The upper bound.
-        field: The field. Without one, the record is the value.
-        include_high: Whether ``high`` itself matches. ``False`` lets ranges tile a line.
-        include_low: Whether ``low`` itself matches. ``False`` stores the next value above it as ``low``.
-
-    >>> minor = Between(high=18, field="age", include_high=False)
-    >>> minor({"age": 17}), minor({"age": 18})
-    (True, False)
-    """
-
-    low: Any = -math.inf
-    high: Any = math.inf
-    field: Field = None
-    include_high: bool = True
-    _: KW_ONLY
-    include_low: InitVar[bool] = True
-
-    def __post_init__(self, include_low: bool) -> None:
-        try:
-            if not include_low:
-                vars(self)["low"] = _next(self.low)
-            dated = isinstance(self.low, date) or isinstance(self.high, date)
-            ordered = self._moments[0] <= self._moments[1] if dated else self.low <= self.high
-        except (TypeError, OverflowError):
-            raise RuleError(f"The bounds are {self.low!r} and {self.high!r}. Give two numbers or two dates.") from None
-        if not ordered:
-            raise RuleError(f"The range from {self.low} to {self.high} is empty. Put the lower bound first.")
-
-    @cached_property
-    def dated(self) -> bool:
-        """Whether the bounds are dates."""
-        return isinstance(self.low, date) or isinstance(self.high, date)
+    as_typed: OneOf
+    ranges: Condition
+    settable = True
 
     @property
-    def above(self) -> float | None:
-        """The round number that ``low`` is just above, if there is one, as 65 for ``age > 65``."""
-        below = None if self.dated else math.nextafter(self.low, -math.inf)
-        return below if below is not None and len(repr(below)) + 2 < len(repr(float(self.low))) else None
+    def fields(self) -> tuple[Field, ...]:
+        return self.as_typed.fields
 
-    @cached_property
-    def _moments(self) -> tuple[Any, Any]:
-        high = self.high
-        if self.include_high and isinstance(high, date) and not isinstance(high, datetime):
-            high = datetime.combine(high, time.max)
-        return (
-            datetime.min if self.low == -math.inf else moment_of(self.low),
-            datetime.max if high == math.inf else moment_of(high),
-        )
+    def truth(self, frame: Frame, asked: Array = None) -> Array:
+        return self.as_typed.truth(frame, asked) | self.ranges.truth(frame, asked)
 
-    @cached_property
-    def _by_type(self) -> dict[Any, tuple[Any, Any]]:
-        return {}
+    def region(self, frame: Frame) -> Region:
+        ends = (end for text in self.as_typed.texts for end in text.rstrip("+").replace("..", "-").split("-") if end)
+        return Region(self.as_typed.field, values=tuple(ends), from_data=True)
 
-    def bounds(self, dtype: Any) -> tuple[Any, Any]:
-        """Return the least and the greatest matching number for a NumPy type, as Python numbers.
-
-        Single precision rounds the bounds first, so that a reading of 37.8 is not under 37.8.
-        """
-        if (found := self._by_type.get(dtype)) is None:
-            found = self._by_type[dtype] = self._bounds(np.dtype(dtype))
-        return found
-
-    def _bounds(self, dtype: np.dtype[Any]) -> tuple[Any, Any]:
-        if dtype.kind != "f":
-            low = self.low if math.isinf(self.low) else math.ceil(self.low)
-            if math.isinf(self.high):
-                return low, self.high
-            return low, math.floor(self.high) if self.include_high else math.ceil(self.high) - 1
-        kind: Any = np.float32 if dtype == np.float32 else np.float64
-        with np.errstate(all="ignore"):
-            low = kind(self.low) if self.above is None else np.nextafter(kind(self.above), kind(math.inf))
-            high = kind(self.high) if self.include_high else np.nextafter(kind(self.high), kind(-math.inf))
-        return float(low), float(high)
-
-    def _holds(self, value: Any) -> bool:
-        if type(value) in (int, float) and not self.dated:
-            return bool(self.low <= value < self.high or (self.include_high and value == self.high))
-        if self.dated:
-            low, high = self._moments
-            found = [moment for moment in map(moment_of, items(value)) if moment is not None]
-        elif str(getattr(value, "dtype", "")).endswith("float32"):
-            low, high = self.bounds(np.float32)
-            return any(low <= number <= high for number in items(value))
-        else:
-            low, high, found = self.low, self.high, [number_of(item) for item in items(value)]
-        return any(low <= item < high or (self.include_high and item == high) for item in found)
-
-    def _of_numbers(self, column: Column) -> Bools | None:
-        if self.dated:
-            return None
-        if column.dtype.itemsize < 4:  # too narrow to compare with any bound
-            column = column.astype(np.float64)
-        low, high = self.bounds(column.dtype)
-        if low == -math.inf:
-            return np.asarray(column <= high)
-        return np.asarray(column >= low if high == math.inf else (column >= low) & (column <= high))
-
-
-def _next(bound: Any) -> Any:
-    if isinstance(bound, date):
-        return bound + (timedelta(microseconds=1) if isinstance(bound, datetime) else timedelta(days=1))
-    return math.nextafter(bound, math.inf)
-
-
-@dataclass(frozen=True)
-class Compare(Matcher):
-    """One field stands to another as ``field op factor * other``. A record in which either has no value never matches.
-
-    Args:
-        field: The field on the left. Numbers are compared in double precision, and dates as dates.
-        op: ``"<"``, ``"<="``, ``">"``, ``">="``, ``"=="`` or ``"!="``. The last two also compare texts.
-        other: The field on the right. To compare with a fixed number, use ``Between`` or ``Equals``.
-        factor: What ``other`` is multiplied by.
-
-    >>> Compare("amount", ">", "savings", factor=20)({"amount": 5000, "savings": 100})
-    True
-    """
-
-    field: Field
-    op: str
-    other: Field
-    factor: float = 1
-
-    def __post_init__(self) -> None:
-        if self.op == "=":
-            vars(self)["op"] = "=="
-        if self.op not in OPERATORS:
-            raise RuleError(f"{self.op!r} is no comparison. {suggest('', OPERATORS)}")
-        if not isinstance(self.other, str | int):
-            raise RuleError(f"`other` is {self.other!r}. Name a field, or use Between to compare with a number.")
-        if isinstance(self.factor, str) or not math.isfinite(self.factor):
-            raise RuleError(f"`factor` is {self.factor!r}. Give a number.")
-        vars(self)["factor"] = float(self.factor)
-
-    def _pair(self, first: Any, second: Any) -> bool:
-        test = OPERATORS[self.op]
-        if self.factor == 1 and (is_date(first) or is_date(second)):
-            moments = moment_of(first), moment_of(second)
-            return None not in moments and test(*moments)
-        try:
-            return bool(test(float(number_of(first)), self.factor * number_of(second)))
-        except RuleError:
-            if self.factor != 1 or self.op not in ("==", "!="):
-                raise
-        texts = str(first).strip(), str(second).strip()
-        return all(texts) and test(*texts)
-
-    def _holds(self, left: Any, right: Any) -> bool:
-        if type(left) in (int, float) and type(right) in (int, float):
-            return bool(OPERATORS[self.op](float(left), self.factor * right))
-        return any(self._pair(first, second) for first in items(left) for second in items(right))
-
-    def __call__(self, record: Any) -> bool:
-        return self._holds(read_field(record, self.field), read_field(record, self.other))
-
-    def of_batch(self, columns: Columns) -> Bools | None:
-        left, right = columns.column(self.field), columns.column(self.other)
-        if left is None or right is None:
-            return None
-        if holds_numbers(left) and holds_numbers(right):
-            return np.asarray(OPERATORS[self.op](left, np.multiply(right, self.factor, dtype=np.float64)))
-        return each(self._holds, left, right)
-
-    def fields_read(self) -> tuple[Field, ...]:
-        return tuple(dict.fromkeys((self.field, self.other)))
+    def clause(self, style: Style) -> tuple[str, str, str]:
+        return self.as_typed.clause(style)

@@ -5,8 +5,8 @@ import re
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.rules.matchers import MISSING_NUMBERS
 from lightning_dfdl.tables import Table
+from lightning_dfdl.tables.cells import NO_NUMBER
 from lightning_dfdl.tasks.medication.visits import Visit, listed, sex_of
 
 _DIAGNOSES, _DRUGS = ("icd9", "diagnoses"), ("drugs", "drug_ids", "atc")
@@ -14,7 +14,7 @@ _PATIENT, _TIME = ("patient", "patient_id", "subject_id"), ("date", "year")
 
 
 def _stated(text: str) -> str:
-    return "" if text.casefold() in MISSING_NUMBERS else text
+    return "" if text.casefold() in NO_NUMBER else text
 
 
 def _time(text: str) -> str:

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_dfdl.rules.counterfactuals import NO_RULE, Counterfactuals
+from lightning_dfdl.drawing.choosing import Chooser
+from lightning_dfdl.drawing.maker import Maker, Request
+from lightning_dfdl.rules.binding import named_rows
+from lightning_dfdl.rules.draws import Draws
 from lightning_dfdl.tasks.variants.knowledge import Knowledge
 from lightning_dfdl.tasks.variants.learner import Learner, labels_of, loader
 from lightning_dfdl.tasks.variants.problem import Batch, Problem
@@ -42,16 +45,17 @@ class Student(Learner):
     def __init__(self, problem: Problem, imitation: float, seed: int) -> None:
         super().__init__(problem)
         self._imitation, self._rng = imitation, np.random.default_rng(seed)
-        self._knowledge, self._drawing = Knowledge(problem.rules), Counterfactuals(problem.rules)
+        self._knowledge, self._maker = Knowledge(problem.rules), Maker(Chooser(problem.rules))
 
-    def _counterfactual(self, record: Any) -> Any:
-        rule = self._drawing.draw(self._knowledge.matches(record), self._rng)
-        made = None if rule == NO_RULE else self._drawing.make(rule, record, self._rng, "a training row")
-        return None if made is None else made.record
+    def _counterfactuals(self, records: list[Any]) -> list[Any]:
+        frame, where = self.problem.rules.compiled.conditions.frame(records), named_rows("training")
+        standing, draws = self._maker.standing(frame, where), Draws(self._rng.integers(2**63, size=len(records)))
+        drawn, _ = self._maker.chooser.draw(standing, draws, None)
+        return self._maker.make(Request(frame, drawn, draws, where, standing=standing)).frame.records()
 
     def _with_unlabelled(self, samples: Sequence[tuple[Any, Any]]) -> Batch:
         records = [record for record, _ in samples]
-        records += [made for made in map(self._counterfactual, records) if made is not None]
+        records += self._counterfactuals(records)
         return self.encode(records) | {"labels": labels_of(samples), "wanted": self._knowledge.wanted(records)}
 
     def train_dataloader(self) -> DataLoader[Any]:

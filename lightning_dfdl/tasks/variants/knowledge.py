@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_dfdl.rules import RuleSet
+from lightning_dfdl.rules.binding import named_rows
+from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.terms import Wanted
 
 
@@ -23,20 +25,19 @@ class Knowledge:
         self._width = len(space.atoms)
         self.edges = torch.tensor(space.edges, dtype=torch.float32) if space.regression else None
 
-    def matches(self, record: Any) -> Sequence[int]:
-        """Return the numbers of the rules that a record matches."""
-        return self.rules.compiled.matches(record, "a record")
+    def _matches(self, records: Sequence[Any]) -> Bools:
+        conditions = self.rules.compiled.conditions
+        return conditions.matches(conditions.frame(list(records)), named_rows("training"))
 
     def input_concepts(self, records: Sequence[Any]) -> Tensor:
         """Return (rows, rules) indicators."""
-        found = np.zeros((len(records), len(self.rules)), dtype=np.float32)
-        for row, record in zip(found, records, strict=True):
-            row[list(self.matches(record))] = 1
-        return torch.from_numpy(found)
+        return torch.from_numpy(self._matches(records).astype(np.float32, order="C"))
 
     def wanted(self, records: Sequence[Any]) -> Tensor:
         """Return (rows, sets, labels or bins) booleans, padded with empty sets."""
-        sets = [[mask for number in self.matches(record) for mask in self._sets[number]] for record in records]
+        sets = [
+            [mask for number in np.flatnonzero(row) for mask in self._sets[number]] for row in self._matches(records)
+        ]
         found = np.zeros((len(records), max([1, *map(len, sets)]), self._width), dtype=bool)
         for row, masks in zip(found, sets, strict=True):
             if masks:

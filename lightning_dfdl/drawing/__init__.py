@@ -1,0 +1,1 @@
+"""The one maker of counterfactuals, for training, the audit and the command line. Nothing here imports torch."""

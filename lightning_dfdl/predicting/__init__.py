@@ -1,0 +1,1 @@
+"""Any model as a function from a frame to scores in the labels' order."""

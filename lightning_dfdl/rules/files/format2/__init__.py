@@ -1,1 +1,0 @@
-"""Format 2: one row a rule, whose ``when`` and ``then`` are short sentences."""

@@ -1,0 +1,1 @@
+"""One ONNX file from a wrapped model. It is kept only if it answers as Python does."""
