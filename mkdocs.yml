@@ -47,6 +47,7 @@ nav:
   - Reference:
       - recipes.md
       - benchmarks.md
+      - benchmarks-serving.md
       - benchmarks-certifying.md
       - compatibility.md
       - api.md
