@@ -6,11 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import lightning as L
 import numpy as np
 import torch
+import typer
 from torch.utils.data import DataLoader
 from transformers import AutoModelForTokenClassification, AutoTokenizer, DataCollatorForTokenClassification
 
@@ -19,12 +20,12 @@ from benchmarks.ledger import Ledger
 from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.rules import word_list_rules
-from lightning_dfdl.tasks.recipe import spread
+from lightning_dfdl.tasks import recipe
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 KINDS = ["corporation", "creative-work", "group", "location", "person", "product"]
 TAGS = ["O", *(f"{part}-{kind}" for kind in KINDS for part in "BI")]
-SEEDS, EPOCHS, BATCH = (0, 1, 2), 4, 16
+EPOCHS, BATCH = 4, 16
 ORDINARY = 10  # uses outside a name
 Words = tuple[str, ...]
 Sentence = tuple[list[str], list[str]]
@@ -164,6 +165,7 @@ def scores(test: list[Sentence], names: dict[Words, str], found: list[set[Span]]
     return {
         "inserted names": 100 * float(np.mean(hits)),
         "test F1": 200 * float(right.sum()) / (len(right) + sum(map(len, found))),
+        "precision": 100 * float(right.sum()) / max(sum(map(len, found)), 1),
         "listed recall": 100 * float(right[listed].mean()),
         "unlisted recall": 100 * float(right[~listed].mean()),
     }
@@ -186,7 +188,8 @@ def train(train_set: list[Sentence], names: dict[Words, str], tokenizer: Any, me
     quiet: dict[str, Any] = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    L.Trainer(max_epochs=EPOCHS, callbacks=list(callbacks), use_distributed_sampler=False, **quiet).fit(module, data)
+    options = {"use_distributed_sampler": False, "precision": "bf16-mixed", **quiet}
+    L.Trainer(max_epochs=EPOCHS, callbacks=list(callbacks), **options).fit(module, data)
     return module.model.eval()
 
 
@@ -216,19 +219,26 @@ def run(
     ]
 
 
-def main() -> None:
+def main(
+    methods: str = "baseline,rules,mix",
+    seeds: int = 3,
+    tuning: Annotated[
+        bool, typer.Option(help="List half the development file's names, and score its other half.")
+    ] = False,
+) -> None:
     """Run every seed that has not finished, and print the table."""
     warnings.filterwarnings("ignore", ".*num_workers")
-    folder, ledger = data_folder("wnut17") / "wnut17", Ledger("wnut")
+    folder, ledger = data_folder("wnut17") / "wnut17", Ledger("wnut" + "_tuning" * tuning)
     train_set, development, test = (sentences(folder / f"{split}.conll") for split in ("train", "dev", "test"))
+    development, test = (development[::2], development[1::2]) if tuning else (development, test)
     names, train_set = listed_names(development, train_set), thinned(train_set)
-    for seed in SEEDS:
-        for method in ("mix", "baseline", "rules"):
+    for seed in range(100 * tuning, 100 * tuning + seeds):
+        for method in methods.split(","):
             ledger.once(partial(run, train_set, test, names, method, seed), method=method, seed=seed)
-    columns = ["inserted names", "test F1", "listed recall", "unlisted recall"]
-    table = ledger.frame().groupby("version")[columns].agg(partial(spread, digits=1))
+    columns = ["inserted names", "test F1", "precision", "listed recall", "unlisted recall"]
+    table = ledger.frame().groupby("version")[columns].agg(partial(recipe.spread, digits=1))
     print_table(table.reset_index(), f"WNUT 2017, {len(names)} listed names")
 
 
 if __name__ == "__main__":
-    main()
+    recipe.run(main)

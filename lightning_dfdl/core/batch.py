@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_dfdl.core.containers import to_device, zipped
+from lightning_dfdl.core.containers import on_tensors, tensors_in, to_device
 from lightning_dfdl.core.positions import Positions, Shape
 from lightning_dfdl.rules.predictions import Floats, Ints
 from lightning_dfdl.rules.targets import Targets
@@ -33,6 +34,8 @@ class RuleBatch:
         real: Where the collate function blends rows, as Mixup does, the real batch without that.
         real_targets: The real batch's labels, where ``mix`` has replaced some.
         positions: For one answer a token, time step or pixel: those that each entry covers, and their labels.
+        matches: The (row, rule) pairs of the real rows that rules match. Other rows are left as they are.
+        used: During a step, (rows x positions,) where the user's own loss reads the real batch. No other label is read.
 
     >>> import numpy as np
     >>> made = RuleBatch(torch.zeros(4, 2), 4, rows=np.array([0, 3]), rules=np.array([0, 0]), weights=np.ones(2))
@@ -53,6 +56,8 @@ class RuleBatch:
     real: Any = None
     real_targets: Targets | None = None
     positions: Positions | None = None
+    matches: tuple[Ints, Ints] | None = None
+    used: Tensor | None = None
 
     def shape(self, attempt: int = 0) -> Shape:
         """Return the number of rows or, with positions, the (rows, *positions) of ``batch`` or a further try."""
@@ -73,6 +78,11 @@ class RuleBatch:
         """The real batch's labels, whether or not ``mix`` has replaced some."""
         return self.targets if self.real_targets is None else self.real_targets
 
+    @property
+    def labelled(self) -> bool:
+        """Whether it holds the real batch's labels, by row or by position."""
+        return (self.real_labels if self.positions is None else self.positions.real.marks[0].target) is not None
+
     def map(self, function: Callable[[Any], Any]) -> "RuleBatch":
         """Return a copy with a function applied to each batch that it holds."""
         recollate = self.recollate
@@ -89,12 +99,19 @@ class RuleBatch:
         """Return a copy with its batches on a device."""
         return self._on_tensors(lambda tensor: to_device(tensor, torch.device(device)))
 
+    def beside(self, real: Any, device: torch.device) -> "RuleBatch":
+        """Return a copy on a device, but for the tensors whose counterparts in the real batch stay, as lengths do."""
+        places = [tensor.device for tensor in tensors_in(real)]
+
+        def placed(batch: Any) -> Any:
+            each = iter(places) if device in places and len(tensors_in(batch)) == len(places) else repeat(device)
+            return on_tensors(lambda tensor: to_device(tensor, next(each)), batch)
+
+        return self.map(placed)
+
     def pin_memory(self) -> "RuleBatch":
         """Return a copy in pinned memory. A DataLoader with ``pin_memory=True`` calls this."""
         return replace(self._on_tensors(Tensor.pin_memory), recollate=self.recollate)
 
     def _on_tensors(self, function: Callable[[Tensor], Tensor]) -> "RuleBatch":
-        def leaf(found: list[Any]) -> Any:
-            return function(found[0]) if isinstance(found[0], Tensor) else found[0]
-
-        return self.map(lambda batch: zipped(leaf, [batch]))
+        return self.map(lambda batch: on_tensors(function, batch))

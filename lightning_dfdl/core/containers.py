@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 _IN_NUMPY = {None: None, torch.float32: np.float32}
 
@@ -25,9 +26,11 @@ def shallow(container: Any) -> Any:
 def zipped(function: Callable[[list[Any]], Any], batches: Sequence[Any]) -> Any:
     """Return one batch of the same structure, from a function of the batches' corresponding leaves.
 
-    A list of plain values, such as texts, is one leaf.
+    A list of plain values, such as texts, is one leaf, and so is a packed sequence.
     """
     first = batches[0]
+    if isinstance(first, PackedSequence):
+        return function(list(batches))
     if isinstance(first, Mapping):
         members = {key: zipped(function, [batch[key] for batch in batches]) for key in first}
         if type(first) is dict:
@@ -48,13 +51,28 @@ def leaves(batch: Any) -> list[Any]:
     return found
 
 
-def cloned(batch: Any, but: Tensor | None = None) -> Any:
-    """Return a batch with copies of its tensors, all ``but`` one."""
+def on_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """Return a batch with a function applied to its tensors. A packed sequence's sizes have to stay on the CPU."""
 
     def leaf(found: list[Any]) -> Any:
-        return found[0].clone() if isinstance(found[0], Tensor) and found[0] is not but else found[0]
+        if isinstance(packed := found[0], PackedSequence):
+            data, *indices = on_tensors(function, [packed.data, packed.sorted_indices, packed.unsorted_indices])
+            return PackedSequence(data, packed.batch_sizes, *indices)
+        return function(found[0]) if isinstance(found[0], Tensor) else found[0]
 
     return zipped(leaf, [batch])
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    """Return the tensors that ``on_tensors`` meets, in order."""
+    found: list[Tensor] = []
+    on_tensors(lambda tensor: found.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+    return found
+
+
+def cloned(batch: Any, but: Tensor | None = None) -> Any:
+    """Return a batch with copies of its tensors, all ``but`` one."""
+    return on_tensors(lambda tensor: tensor if tensor is but else tensor.clone(), batch)
 
 
 def has_rows(leaf: Any, rows: int) -> bool:

@@ -90,7 +90,8 @@ class EntryCosts:
                 costs = self.geometry.likelihood(*self._on_sets(after, rows, table, pieces))
                 weights = weights * table.factors[pieces]
             elif form is Form.LABEL:
-                costs = self._against_labels(after, rows, made.targets)
+                costs = self.against_labels(after, rows, made.targets)
+                costs = costs if made.used is None else costs * made.used[to_device(rows, costs.device)]
             elif form not in PAIRED:
                 costs, broken = self._hinge(form, after, rows, table, pieces)
             elif before is None:
@@ -113,7 +114,8 @@ class EntryCosts:
         """Return the log-odds of each piece's set, or a regression's values."""
         return self.geometry.score(*self._on_sets(prepared, rows, table, pieces))
 
-    def _against_labels(self, after: Tensor, rows: Ints, targets: Targets | None) -> Tensor:
+    def against_labels(self, after: Tensor, rows: Ints, targets: Targets | None) -> Tensor:
+        """Return the task's usual loss for some rows of what the geometry has ``prepared``."""
         if targets is None:
             raise SetupError("Unchanged() trains on each row's label. Give the RuleBatch its `targets`.")
         if self._of_head:
@@ -174,6 +176,11 @@ def summed(like: Tensor, parts: Sequence[tuple[Ints, Tensor]], count: int) -> Te
         return like[:0].sum().expand(count)
     owners, values = zip(*parts, strict=True)
     return like.new_zeros(count).index_add_(0, to_device(np.concatenate(owners), like.device), torch.cat(values))
+
+
+def by_rules(like: Tensor, made: RuleBatch, found: Sequence[Costed], rules: int) -> Tensor:
+    """Return each rule's summed cost."""
+    return summed(like, [(made.rules[part.entries], part.costs) for part in found], rules)
 
 
 def counted(costs: Tensor, made: RuleBatch, found: Sequence[Costed]) -> Tensor:

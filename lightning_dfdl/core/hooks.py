@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
-# One fixed key: register_forward_hook takes a new one each time, and torch.compile would recompile for each.
-_HOOK_KEY = -0xDFD1
 _ABSENT = object()
 
 
@@ -35,15 +33,15 @@ def patched(owner: object, name: str, value: Any) -> AbstractContextManager[None
 @contextmanager
 def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
     """Run a forward hook, after the user's own, for the length of a block. Blocks may nest."""
-    tables = [module._forward_hooks for module in modules]
-    added = [table for table in tables if _HOOK_KEY not in table]
+    key = -id(hook)  # register_forward_hook takes a new one each time, and torch.compile would recompile for each
+    added = [table for module in modules if key not in (table := module._forward_hooks)]
     for table in added:
-        table[_HOOK_KEY] = hook
+        table[key] = hook
     try:
         yield
     finally:
         for table in added:
-            del table[_HOOK_KEY]
+            del table[key]
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -15,6 +15,10 @@ from lightning_dfdl.rules.space import OutputSpace
 Layer = str | nn.Module
 
 
+class LayerNotFound(SetupError):
+    """No layer that could be the model's last one ran in a step."""
+
+
 class Call(NamedTuple):
     """One run of one submodule."""
 
@@ -129,7 +133,7 @@ def last_layer(
     maps = _with_convolutions(_linear_maps(calls), calls) if by_position else _linear_maps(calls)
     maps = [own for own in maps if own.call.output.requires_grad] or maps
     if not maps:
-        raise SetupError(
+        raise LayerNotFound(
             "No nn.Linear ran in the step with gradients on, so the model's last layer is unknown. Pass "
             "layer='its.name', or forward=lambda module, batch: ... with on='output' and beta=0, which need no layer."
         )
@@ -140,7 +144,7 @@ def last_layer(
     fitting = [end for end in ends if end.gives == len(space.labels)]
     fitting = fitting or [end for end in ends if space.fits(end.gives)] or ([] if must_fit else ends[-1:])
     if not fitting:
-        raise SetupError(
+        raise LayerNotFound(
             f"The model's last layer, {name_of(ends[-1].call.module, model)!r}, has {ends[-1].gives} outputs, but "
             f"`labels` names {len(space.labels)}. List one label per output, or pass layer= or forward= if it is not "
             "the last."
@@ -178,7 +182,7 @@ def possible_outputs(returned: Any, layers_own: Tensor, *, resized: bool = False
     shapes = (squeezed(layers_own.shape), squeezed((layers_own.shape[0], layers_own.shape[-1])))
     return [
         m
-        if m is layers_own
+        if m.shape == layers_own.shape
         else m.reshape(layers_own.shape if m.numel() == layers_own.numel() else (len(layers_own), -1))
         for m in members
         if isinstance(m, Tensor) and m.is_floating_point() and squeezed(m.shape) in shapes

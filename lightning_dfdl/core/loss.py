@@ -7,12 +7,15 @@ With z(x) the input of the model's last layer, h the concept head, and x' a coun
 That is for rules with neither a target nor the level of a hint. A rule with a target adds its own adapting weight
 times a hinge, and a hint its cost at the task's weight. Every term is divided by the batch size, and not by the rows
 that a rule reached, so that several ranks compute what one process would. With one answer a token or
-pixel, a row's cost is the mean over the positions that the term covers.
+pixel, a row's cost is the mean over the positions that the term covers. ``core/balance.py`` then keeps the rules'
+effect to the rows that they speak of.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,23 +23,29 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl._files import check_version
+from lightning_dfdl.core.balance import Balance, RulesPull, one_way_rules, share_at
 from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import to_device
-from lightning_dfdl.core.entry_costs import EntryCosts, counted, picked, summed
+from lightning_dfdl.core.entry_costs import EntryCosts, by_rules, counted, picked
+from lightning_dfdl.core.flat import added_up, at, flattened, on_counterfactuals, on_real_rows, pooled
+from lightning_dfdl.core.hardest import hardest
 from lightning_dfdl.core.head import ConceptHead
+from lightning_dfdl.core.labels import check_labels
 from lightning_dfdl.core.layers import Layer
-from lightning_dfdl.core.outputs import OutputReader, Scores
+from lightning_dfdl.core.outputs import OutputReader, Pull, Scores
 from lightning_dfdl.core.pooling import Pooling, check_pooling
-from lightning_dfdl.core.positions import Shape, added_up, on_real_rows, pooled, without_padding
+from lightning_dfdl.core.positions import KEPT, LABELLED, Shape
+from lightning_dfdl.core.progress import Progress
 from lightning_dfdl.core.scale import Scale
 from lightning_dfdl.core.step import RuleStep, Watcher
-from lightning_dfdl.core.tracing import Reading
+from lightning_dfdl.core.tracing import Reading, Tracer
 from lightning_dfdl.core.weights import AdaptingWeights
-from lightning_dfdl.errors import SetupError, suggest
-from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.errors import SetupError, log, suggest
+from lightning_dfdl.migrations.callback_state import rule_loss_attributes
 from lightning_dfdl.rules.rule import parts, swept
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
-from lightning_dfdl.rules.targets import Targets, concept_weights
+from lightning_dfdl.rules.targets import concept_weights
+from lightning_dfdl.rules.terms import SameDecision
 
 STATE_VERSION = 1
 _PLACES = ("head", "output", "both")
@@ -55,12 +64,6 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     return values
 
 
-def _added(costs: EntryCosts, made: RuleBatch, logits: Tensor, before: Tensor | None = None) -> Tensor:
-    """Return the sum of all entries' costs. With none it still depends on the logits, as DDP needs."""
-    found = [part.costs.sum() for part in costs(logits, made, before)] or [logits[:0].sum()]
-    return sum(found[1:], found[0])
-
-
 class RuleLoss(nn.Module):
     """The cost of each rule on a batch of counterfactuals, with the concept head and the rules' weights.
 
@@ -75,6 +78,8 @@ class RuleLoss(nn.Module):
         layer: The last layer, or its name. Its input is what the head reads. Defaults to the final ``nn.Linear``.
         pooling: For per-token values, as in ``DomainFaithfulCallback``.
         head_lr: The learning rate of the head's own Adam.
+        balanced: Keep the rules' effect to the rows that they speak of. ``False`` is the DFDL paper's plain formula.
+        steps: The optimizer steps of the whole run, if you know them. The rules then give way sooner in a short one.
 
     >>> from torch.utils.data import DataLoader, TensorDataset
     >>> from lightning_dfdl import Rule, RuleLoader, RuleSet
@@ -108,6 +113,8 @@ class RuleLoss(nn.Module):
         layer: Layer | None = None,
         pooling: Pooling | None = None,
         head_lr: float = 1e-3,
+        balanced: bool = True,
+        steps: float = math.inf,
     ) -> None:
         super().__init__()
         check_rules(rules)
@@ -116,38 +123,46 @@ class RuleLoss(nn.Module):
         if not head_lr > 0:
             raise SetupError(f"head_lr is {head_lr}. Give a positive learning rate.")
         check_pooling(rules, pooling)
-        space = rules.compiled.space
         self.rules, self.on, self.beta = rules, on, check_weight("beta", beta)
         # Kept from nn.Module, which would make submodules of the user's own layer or pooling.
         vars(self).update(
             alpha=alpha if callable(alpha) else check_weight("alpha", alpha), layer=layer, pooling=pooling
         )
-        self.concept_head, self.adapting = ConceptHead(space, head_lr), AdaptingWeights(rules)
-        self.updates = 0
-        hinged = [rule.target is not None or any(part.on_scores for part in parts(rule)) for rule in rules]
-        self._scaled = np.array(hinged) & space.regression
-        self.scale = Scale() if self._scaled.any() else None
-        self._reader = OutputReader(space, pooling)
-        self._hints = rules.compiled.hints
-        self._shared = ~self.adapting.adapts & ~self._hints
-        self._all_shared, self._any_shared = bool(self._shared.all()), bool(self._shared.any())
-        self.has_head = self._any_shared and bool(space.concepts) and (self.beta > 0 or on != "output")
+        self.concept_head, self.adapting = ConceptHead(rules.compiled.space, head_lr), AdaptingWeights(rules)
+        self.balanced, self.steps, self.updates = balanced and on != "head", steps, 0
+        self.scale, self.balance = Scale(), Balance()
+        self._compile()
+
+    def _compile(self) -> None:
+        """Sort the rules into their kinds, and build their costs."""
+        rules, compiled, space = self.rules, self.rules.compiled, self.rules.compiled.space
+        self._shoulds = ~self.adapting.adapts & ~compiled.hints  # those that share alpha
+        self.one_way, self.progress = one_way_rules(rules), Progress(rules)
+        self._kinds = np.stack([~self.adapting.adapts, self.adapting.adapts]) & self.one_way
+        self._hinged = self.adapting.adapts | [any(part.on_scores for part in parts(rule)) for rule in rules]
+        self._squared = np.array([SameDecision() in terms for terms in compiled.terms]) & ~self._hinged
         self.sweeps = np.array([swept(rule) is not None for rule in rules])
-        self.trains_on_counterfactuals = self.beta < 1 or not self._all_shared
-        self.compares_rows = bool((rules.compiled.compares & ~self.sweeps).any())
-        self.output_costs = EntryCosts(space, rules.compiled.terms, self.adapting.adapts.tolist(), hints=self._hints)
+        self.has_head = bool(self._shoulds.any() and space.concepts) and (self.beta > 0 or self.on != "output")
+        self.trains_on_counterfactuals = self.beta < 1 or not self._shoulds.all()
         for_head = [
-            [term for part in parts(rule) for term in part.for_head(space)] if shared and self.has_head else []
-            for rule, shared in zip(rules, self._shared, strict=True)
+            [term for part in parts(rule) for term in part.for_head(space)] if should and self.has_head else []
+            for rule, should in zip(rules, self._shoulds, strict=True)
         ]
+        self._on_output = np.array([self.on != "head" or not terms for terms in for_head])
         self._head_costs = EntryCosts(space, for_head, [False] * len(rules), of_head=True)
+        self.output_costs = EntryCosts(space, compiled.terms, self.adapting.adapts.tolist(), hints=compiled.hints)
         # A mean binary cross-entropy divides by the labels too. Unscaled, these terms would swamp it.
         self._labels = len(space.labels) if space.multilabel else 1
-        self._on_output = np.array([on != "head" or not terms for terms in for_head], dtype=float)
+        self._reader = OutputReader(space, self.pooling)
+        self._uses_all_labels = True
         self._watcher: tuple[weakref.ref[nn.Module], Watcher] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_watcher": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(rule_loss_attributes(state, Scale(), Balance()))
+        self._compile()
 
     @property
     def head(self) -> nn.Linear | None:
@@ -175,22 +190,17 @@ class RuleLoss(nn.Module):
         made = self.as_read(made)
         logits = self._logits(scores, made.shape())
         earlier = None if before is None else self._logits(before, made.shape_before)
-        found = (
-            self._by_rule(made, logits, earlier)
-            if made.positions is None
-            else added_up(self._by_rule, made, logits, earlier)
-        )
-        if found.ndim > 1:
-            self.adapting.observe(found.detach()[1:].float())
-        return (found[0] if found.ndim > 1 else found) / (made.size * self._labels)
+        counting = self.training and bool(self.adapting.adapts.any())
 
-    def _by_rule(self, made: RuleBatch, logits: Tensor, earlier: Tensor | None) -> Tensor:
-        """Return the (rules,) summed costs. Where weights adapt, (3, rules): also the entries that break, and all."""
-        found = list(self.output_costs(logits, made, earlier))
-        costs = summed(logits, [(made.rules[part.entries], part.costs) for part in found], len(self.rules))
-        if not (self.training and self.adapting.adapts.any()):
-            return costs
-        return torch.cat([costs[None], counted(costs, made, found)])
+        def by_rule(flat: RuleBatch, logits: Tensor, earlier: Tensor | None) -> Tensor:
+            found = list(self.output_costs(logits, flat, earlier))
+            costs = by_rules(logits, flat, found, len(self.rules))
+            return torch.cat([costs[None], counted(costs, flat, found)]) if counting else costs
+
+        costs = added_up(by_rule, made, logits, earlier)
+        if counting:
+            self.adapting.observe(costs.detach()[1:].float())
+        return (costs[0] if counting else costs) / (made.size * self._labels)
 
     def _logits(self, scores: Any, rows: Shape) -> Tensor:
         return (scores if isinstance(scores, Scores) else self._reader.read(scores, rows)).logits()
@@ -211,9 +221,15 @@ class RuleLoss(nn.Module):
             batch: The real batch, on its device.
         """
         if self._watcher is None or self._watcher[0]() is not model:
-            self._watcher = weakref.ref(model), Watcher(self, model, replays=False)
+            self._watcher = weakref.ref(model), self.watcher(model, replays=False)
         with self._watcher[1].step(batch) as step:
             yield step
+
+    def watcher(self, model: nn.Module, *, replays: bool, call: int | None = None) -> Watcher:
+        """Return what follows a model from step to step. With ``replays``, counterfactuals run the whole step."""
+        self._reader = OutputReader(self.rules.compiled.space, self.pooling)
+        tracer = Tracer(model, self._reader, self.layer, call, replays=replays, training=True, features=self.has_head)
+        return Watcher(model, tracer, self._total)
 
     def update(self, *, loss_scale: float | Tensor | None = None, clip: float | None = None) -> None:
         """Step the head and the rules' weights. Call it after each optimizer step, on every rank.
@@ -230,23 +246,57 @@ class RuleLoss(nn.Module):
         if self._watcher is not None:
             self._watcher[1].finish()
 
+    def learned(self) -> dict[str, Any]:
+        """Return all that training changes, as tensors and built-in types."""
+        owners = {"head": self.concept_head, "weights": self.adapting, "scale": self.scale, "balance": self.balance}
+        return {name: owner.state_dict() for name, owner in owners.items()}
+
+    def restore(self, state: dict[str, Any]) -> int:
+        """Take up what ``learned`` gave, or start anew where it lacks a part. Return the head's kept concepts."""
+        self.adapting.load_state_dict(state.get("weights"))
+        self.scale.load_state_dict(state.get("scale"))
+        self.balance.load_state_dict(state.get("balance"))
+        self.progress = Progress(self.rules)
+        return self.concept_head.load_state_dict(state.get("head"))
+
     def get_extra_state(self) -> dict[str, Any]:
-        state = {"head": self.concept_head.state_dict(), "weights": self.adapting.state_dict(), "updates": self.updates}
-        return state | {"version": STATE_VERSION, "scale": self.scale and self.scale.state_dict()}
+        return {"version": STATE_VERSION, "updates": self.updates, **self.learned()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         check_version(state.get("version", STATE_VERSION), STATE_VERSION, "The RuleLoss's state")
-        self.concept_head.load_state_dict(state["head"])
-        self.adapting.load_state_dict(state["weights"])
+        self.restore(state)
         self.updates = state["updates"]
-        if self.scale is not None:
-            self.scale.load_state_dict(state.get("scale"))
 
     def alpha_at(self, step: int) -> float:
         """Return alpha after so many optimizer steps."""
         return check_weight(f"alpha at step {step}", self.alpha(step)) if callable(self.alpha) else self.alpha
 
-    def combined(
+    def _total(self, step: RuleStep, task: Tensor, made: RuleBatch, alpha: float | None) -> Tensor:
+        """Run the model on all that the formula needs, and return the whole loss."""
+        alpha = self.alpha_at(self.updates) if alpha is None else alpha
+        if alpha == 0:
+            return task
+        made, after, before, features = self.as_read(made), None, None, None
+        step.read_real(task, made)
+        pull = self._pull(step, task, made)
+        made = replace(made, used=None if pull is None else pull.gradient.any(dim=1))
+        if self._measures_scale and self.scale.starting and made.labelled:
+            real = flattened(on_real_rows(made))
+            self.scale.note_real(at(step.real_scores(made).values, real.after), _values(real.made, task.device))
+        if self.trains_on_counterfactuals and not step.skips(made):
+            made = self._hardest(step, made) if made.more else made
+            after, before = step.read_counterfactuals(made)
+            if not self.adapting.adapts.all():
+                self.progress.observe(made, after.scores.logits(), None if before is None else before.scores.logits())
+        if self.has_head and (self.beta > 0 or (step.is_first and self.on == "head")):
+            features = step.real_features(made)
+        if step.is_first:
+            self._check(step, task, made, pull, features)
+        with torch.autocast(task.device.type, enabled=False):
+            total, step.terms = self.formula(task, alpha, made, features, after, before, pull)
+        return total
+
+    def formula(
         self,
         task: Tensor,
         alpha: float,
@@ -254,60 +304,135 @@ class RuleLoss(nn.Module):
         features: Tensor | None,
         after: Reading | None,
         before: Reading | None,
+        pull: Pull | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the formula's total and its terms, from the real rows' features and the counterfactuals' readings."""
-        own, shared = 1 - alpha * self._any_shared, alpha * (1 - self.beta)
-        total, terms, per_row = own * task, {"task_loss": task}, 1 / (made.size * self._labels)
-        if features is not None and self.beta > 0:
-            if made.positions is None:
-                targets = made.real_labels
-                terms["concept_loss"] = self._concept_cost(features, targets, per_row)
-            else:
-                terms["concept_loss"] = added_up(self._concept_cost_at, on_real_rows(made), features) * per_row
-            total = total.add(terms["concept_loss"], alpha=alpha * self.beta)
+        """Return the total and its terms, from the real rows' features, the counterfactuals and the task's pull."""
+        alpha_of_shoulds, beta, terms = alpha * bool(self._shoulds.any()), self.beta, {"task_loss": task}
+        own, per_row = 1 - alpha_of_shoulds, 1 / (made.size * self._labels)
+        unit, units, hinge_unit = self._units(task, made, after, pull)
+
+        # (1 - alpha) L_task + alpha beta CE(h(z(x)), c_y)
+        total = own * task
+        if features is not None and beta > 0:
+            terms["concept_loss"] = added_up(self._concept_cost, on_real_rows(made), features) * per_row
+            total = total.add(unit * terms["concept_loss"], alpha=alpha * beta)
         if after is None:
             return total, terms
+
+        if self.balanced and self._uses_all_labels and made.positions and made.positions.tries[0].covers(KEPT):
+            kept = added_up(self._label_cost, on_counterfactuals(made, KEPT), after.scores.logits())
+            total = total.add(self._task_unit * kept, alpha=own * per_row)
+
+        # + alpha (1 - beta) (cost(h(z(x'))) + cost(model(x'))), rule by rule. Targets and hints have their own weights.
+        costs = []
         if after.features is not None and self.on != "output":
-            flat = made.positions is None
-            cost = self._head_cost(made, after.features) if flat else added_up(self._head_cost, made, after.features)
-            terms["head_loss"] = cost * per_row
-            total = total.add(terms["head_loss"], alpha=shared)
-        one_weight = self._all_shared and self.on != "head" and self.scale is None
-        if one_weight and made.positions is None:  # no cost per rule is needed
-            earlier = before and before.scores.logits()
-            terms["output_loss"] = _added(self.output_costs, made, after.scores.logits(), earlier) * per_row
-            total = total.add(terms["output_loss"], alpha=shared)
-        elif self._on_output.any():
-            costs = self._costs_beside(task, made, after.scores, before and before.scores)
-            fixed = np.where(self._shared, shared * self._on_output, own * self._hints)
-            fixed, adapts = to_device(np.stack([fixed, self.adapting.adapts]), costs.device, costs.dtype)
-            terms["output_loss"] = costs.sum()
-            total = total + costs.dot(fixed.addcmul(adapts, self.adapting.on(costs.device)))
-        return total, terms
+            on_head = added_up(self._head_cost, made, after.features) * per_row
+            terms["head_loss"] = on_head.sum()
+            costs.append(on_head * (unit * (alpha * (1 - beta))))
+        if self._on_output.any():
+            on_output = self.forward(after.scores, made, before and before.scores)
+            terms["output_loss"] = on_output.sum()
+            fixed = np.where(self._shoulds, alpha * (1 - beta) * self._on_output, own * self.rules.compiled.hints)
+            fixed, adapts = to_device(np.stack([fixed, self.adapting.adapts]), on_output.device, on_output.dtype)
+            costs.append(on_output * (units * fixed.addcmul(adapts, self.adapting.on(on_output.device))))
+        by_rule = sum(costs[1:], costs[0])
+        if pull is None or not (self.balanced and self.one_way.any()):
+            return total + by_rule.sum(), terms
 
-    def _head_cost(self, made: RuleBatch, features: Tensor, _: None = None) -> Tensor:
-        return _added(self._head_costs, made, self.concept_head(features))
+        # The rules that pull one way are held to their budget, and offset on the rows that they do not speak of.
+        kinds = to_device(self._kinds, by_rule.device, by_rule.dtype)
+        gradient = self._reader.gradient((kinds @ costs[-1]).sum(), after.source, made.shape())
+        of_rules = RulesPull.of(pull.gradient[:0] if gradient is None else gradient, made, self._kinds)
+        share = share_at(self.updates, self.steps, alpha)
+        factors, offset = self.balance(pull, of_rules, hinge_unit / self._labels, own, share)
+        return total + by_rule.dot((factors - 1) @ kinds + 1) + offset, terms
 
-    def _costs_beside(self, task: Tensor, made: RuleBatch, after: Scores, before: Scores | None) -> Tensor:
-        """Return the rules' costs, with a regression's hinges in the units of the task's loss."""
-        if self.scale is None:
-            return self.forward(after, made, before)
-        self.output_costs.spread, gain = self.scale.measure(task, *without_padding(made, after.values))
-        costs = self.forward(after, made, before)
-        return torch.where(to_device(self._scaled, costs.device), costs * gain, costs)
+    @property
+    def _measures_scale(self) -> bool:
+        return self.rules.compiled.space.regression and (self.balanced or bool(self._hinged.any()))
 
-    def _concept_cost_at(self, positions: RuleBatch, features: Tensor, _: None) -> Tensor:
-        return self._concept_cost(features, positions.targets, positions.weights)
+    @property
+    def _task_unit(self) -> Tensor:
+        """The size of the user's loss over that of the usual mean."""
+        return self.scale.units()[1] if self.rules.compiled.space.regression else self.balance.last_unit
 
-    def _concept_cost(self, features: Tensor, targets: Targets | None, scale: float | Floats) -> Tensor:
+    def _units(self, task: Tensor, made: RuleBatch, after: Reading | None, pull: Pull | None) -> tuple[Any, Any, Any]:
+        """Return what puts a cost in the units of the task's loss: for the head, for each rule, and for a hinge."""
+        if not self._measures_scale:
+            unit = self.balance.unit(pull) if self.balanced and pull is not None else 1.0
+            return unit, unit, unit
+        gain = None
+        if after is not None:
+            targets = _values(flattened(on_real_rows(made)).made, task.device)
+            outputs = at(after.scores.values.detach(), flattened(on_counterfactuals(made, LABELLED)).after)
+            self.output_costs.spread, gain = self.scale.measure(task, targets, outputs)
+        spread, size = (value.to(task.device) for value in self.scale.units())
+        hinged, squared = to_device(np.stack([self._hinged, self._squared]), task.device)
+        others = size * torch.where(squared, 1.0, spread) if self.balanced else 1.0
+        units = None if gain is None else torch.where(hinged, gain, others)
+        return size * spread.square() if self.balanced else 1.0, units, gain
+
+    def _pull(self, step: RuleStep, task: Tensor, made: RuleBatch) -> Pull | None:
+        """Return the task's pull. Where compiled code hides it, the usual loss on the real rows stands in."""
+        pull = step.pull(task, made)
+        if pull is not None or step.source is None or step.is_first or not made.labelled:
+            return pull
+        if not self._uses_all_labels:
+            raise SetupError(
+                "The step's loss leaves some labels out, and compiled code hides which, so rules might train on them. "
+                "Compile the network and not the whole module, or set the labels that are left out to -100."
+            )
+
+        cost = added_up(self._label_cost, on_real_rows(made), step.source_scores(made).logits())
+        return step.pull(cost * self._task_unit / (made.size * self._labels), made)
+
+    def _hardest(self, step: RuleStep, made: RuleBatch) -> RuleBatch:
+        """The tries run with gradients on, as a step may tell its own runs apart by that. Their graphs are dropped."""
+
+        def logits(batch: Any, shape: Shape) -> Tensor:
+            return step.aside(batch, shape).scores.logits().detach()
+
+        tries = [logits(batch, made.shape(n)) for n, batch in enumerate((made.batch, *made.more))]
+        compares_rows = made.before is not None and (self.rules.compiled.compares & ~self.sweeps).any()
+        earlier = logits(made.before, made.shape_before) if compares_rows else None
+        with torch.autocast(tries[0].device.type, enabled=False):
+            return hardest(self.output_costs, made, tries, earlier, self.sweeps)
+
+    def _check(self, step: RuleStep, task: Tensor, made: RuleBatch, pull: Pull | None, features: Tensor | None) -> None:
+        if self.on == "head" and features is not None and not features.requires_grad:
+            raise SetupError(
+                "The trunk is frozen, or the model is a single layer, so the concept head cannot teach it anything. "
+                "Use on='both' or on='output', which also train the last layer."
+            )
+        self._uses_all_labels = check_labels(self.rules, made, pull)
+        if self.balanced and pull is None and self.one_way.any():
+            log.info(
+                "The rules are not balanced, since the outputs that they read were not found in the step's own loss. "
+                "So they may shift rows that they do not speak of. Pass the layer= that gives the logits, if one does."
+            )
+
+    def _label_cost(self, flat: RuleBatch, logits: Tensor, _: None) -> Tensor:
+        """Return the usual loss against the entries' labels."""
+        costs = self.output_costs.against_labels(self.output_costs.geometry.prepared(logits), flat.rows, flat.targets)
+        return costs.dot(to_device(flat.weights, costs.device, costs.dtype))
+
+    def _head_cost(self, flat: RuleBatch, features: Tensor, _: None) -> Tensor:
+        logits = self.concept_head(features)
+        return by_rules(logits, flat, list(self._head_costs(logits, flat)), len(self.rules))
+
+    def _concept_cost(self, flat: RuleBatch, features: Tensor, _: None) -> Tensor:
         """Return the head's cross-entropy against the concepts of the real rows' labels."""
-        if targets is None:
+        if flat.targets is None:
             raise SetupError("The concept head learns from the rows' labels. Give the RuleBatch `targets`, or beta=0.")
-        space = self.rules.compiled.space
-        if targets.ndim == 1 and not self.rules.concepts and isinstance(scale, float):  # the concepts are the labels
-            logits, labels = self.concept_head(features), to_device(targets, features.device)
-            return nn.functional.cross_entropy(logits, labels, ignore_index=-1, reduction="sum") * scale
-        rows, concepts, shares = concept_weights(space, targets)
+        rows, concepts, shares = concept_weights(self.rules.compiled.space, flat.targets)
         costs = picked(self.concept_head(features).log_softmax(dim=1), rows, concepts)
-        scale = scale[rows] if isinstance(scale, np.ndarray) else scale
-        return costs.dot(to_device(shares * scale, costs.device, costs.dtype))
+        weights = to_device(shares * flat.weights[rows], costs.device, costs.dtype)
+        return costs.dot(weights if flat.used is None else weights * flat.used[to_device(rows, costs.device)])
+
+
+def _values(flat: RuleBatch, device: torch.device) -> Tensor:
+    """Return a regression's (rows, 1) targets, with NaN where the user's loss does not pull, unless it fits all."""
+    if flat.targets is None:
+        return torch.zeros(0, device=device)
+    values = to_device(flat.targets, device, torch.float32)
+    return values if flat.used is None else values.masked_fill(~flat.used[:, None] & flat.used.any(), torch.nan)

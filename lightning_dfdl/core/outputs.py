@@ -43,23 +43,47 @@ class Scores(NamedTuple):
         values: (rows, width), or (rows, *positions, width), in at least float32. A binary model's width may be 1.
         space: What they speak of.
         probabilities: Whether they are probabilities, and not logits or a regression's values.
+        axis: That of the labels, if ``values`` are a layer's own output, which may be laid out unlike the model's.
     """
 
     values: Tensor
     space: OutputSpace
     probabilities: bool = False
+    axis: int | None = None
+
+    @property
+    def softmax(self) -> bool:
+        """Whether a row's outputs compete."""
+        return self.space.single and self.values.shape[-1] > 1
 
     def logits(self) -> Tensor:
         """Return them as logits, or as a regression's values, with their gradient."""
         if not self.probabilities:
             return self.values
-        several = self.space.single and self.values.shape[-1] > 1
-        return self.values.clamp(min=1e-30).log() if several else self.values.logit(eps=1e-7)
+        return self.values.clamp(min=1e-30).log() if self.softmax else self.values.logit(eps=1e-7)
 
     def predictions(self) -> Predictions:
         """Return them as rules judge them. Each position is a row. This waits for the device."""
         outputs = self.values.detach().flatten(end_dim=-2).cpu().numpy().astype(np.float64)
         return self.space.predictions(outputs, logits=not self.probabilities)
+
+
+class Pull(NamedTuple):
+    """A loss's gradient at a batch's logits, or at a regression's values. All tensors are (rows x positions, width).
+
+    Attributes:
+        gradient: The gradient.
+        logits: Those logits or values, with their graph.
+        probabilities: Theirs, without a graph, or ``None`` in a regression.
+        softmax: Whether a row's outputs compete.
+        on_sum: If so, (rows x positions, 1) the pull on a row's sum, which a loss on a softmax of logits does not have.
+    """
+
+    gradient: Tensor
+    logits: Tensor
+    probabilities: Tensor | None = None
+    softmax: bool = False
+    on_sum: Tensor | None = None
 
 
 def squashes(outputs: Tensor, logits: Tensor) -> bool:
@@ -152,7 +176,7 @@ class OutputReader:
         with EndingWatch() as ending:
             outputs = scores_in(run())
         self.watched = True
-        self.label_axis.layers_own = ending.last_logits
+        self.label_axis.layers_own = None if ending.last_logits is None else ending.last_logits.detach()
         if isinstance(outputs, Tensor) and (seen := ending.gave_probabilities(outputs)) is not None:
             self.saw(probabilities=seen)
         return self.read(outputs, rows, batch)
@@ -187,6 +211,39 @@ class OutputReader:
         pooled = self.pool(outputs, batch, "model's outputs")
         self.space.check_shape(pooled.shape, rows)
         return in_single_precision(pooled)
+
+    def like(self, source: Scores, values: Tensor, rows: Shape, batch: Any = None) -> Tensor:
+        """Return ``shaped`` values that are laid out as those of ``source`` are."""
+        if source.axis is None or not isinstance(rows, tuple):
+            return self.shaped(values, rows, batch)
+        return in_single_precision(values.movedim(source.axis, -1).reshape(*rows, -1))
+
+    def gradient(self, loss: Tensor, source: Scores | None, rows: Shape) -> Tensor | None:
+        """Return a loss's gradient as in ``Pull``, or ``None`` where autograd hides it, as inside compiled code."""
+        if source is None or not (loss.requires_grad and source.values.requires_grad):
+            return None
+        (gradient,) = torch.autograd.grad(loss, source.values, retain_graph=True, allow_unused=True)
+        if gradient is None:
+            return None
+        if source.probabilities:
+            gradient, p = (self.like(source, values, rows) for values in (gradient, source.values.detach()))
+            competing = (gradient * p).sum(dim=-1, keepdim=True) if source._replace(values=p).softmax else gradient * p
+            return (p * (gradient - competing)).flatten(end_dim=-2)
+        if gradient.ndim > 2 and self.pool.pools:  # pooling spreads a row's pull over its tokens or pixels
+            gradient = gradient.sum(dim=1) if gradient.ndim == 3 else gradient.flatten(2).sum(dim=2)
+            return in_single_precision(gradient) if self.space.fits(gradient.shape[1]) else None
+        return self.like(source, gradient, rows).flatten(end_dim=-2)
+
+    def pull(self, loss: Tensor, source: Scores | None, rows: Shape, batch: Any) -> Pull | None:
+        """Return that gradient together with the outputs that it pulls on."""
+        if source is None or (gradient := self.gradient(loss, source, rows)) is None:
+            return None
+        scores = source._replace(values=self.like(source, source.values, rows, batch))
+        logits = scores.logits().flatten(end_dim=-2)
+        if not scores.softmax:
+            return Pull(gradient, logits, None if self.space.regression else logits.detach().sigmoid())
+        p, on_sum = logits.detach().softmax(dim=1), gradient.sum(dim=1, keepdim=True)
+        return Pull(gradient.addcmul(p, on_sum, value=-1), logits, p, True, on_sum)  # outputs may be a log-softmax
 
     def _check_range(self, values: Tensor) -> None:
         first, self._width = not self._width, values.shape[-1]

@@ -13,7 +13,7 @@ from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.ruleset import RuleSet
 
 Pooling = str | Callable[..., Tensor]
-_NAMES = ("mean", "max", "first", "cls", "last")
+_NAMES = ("mean", "max", "first", "last")
 _TARGETS = ("labels", "label", "target", "targets", "tags", "ner_tags", "y")
 
 

@@ -1,33 +1,20 @@
-"""Outputs per token, time step or pixel, reduced to the flat case: each position that a rule covers is one row.
-
-The masks stay on the host, so nothing here waits for a device.
-"""
+"""Where the tokens, time steps or pixels of each sample lie in a batch, and which of them each rule covers."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from lightning_dfdl.core.containers import leaves, to_device
+from lightning_dfdl.core.containers import leaves
 from lightning_dfdl.rules.positions import Grid
 from lightning_dfdl.rules.predictions import Bools, Ints
-from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.targets import Targets, dense
-
-if TYPE_CHECKING:
-    from lightning_dfdl.core.batch import RuleBatch
+from lightning_dfdl.rules.targets import Targets
 
 Shape = int | tuple[int, ...]  # a batch's rows or, for a model with one answer a position, (rows, *positions)
 LABELLED = -1  # stands for a rule that covers every position that is not ignored
-VALUES_AT_ONCE = 1 << 20  # past that, a term is worked out piece by piece, and again in the backward pass
-PIECES = 8
-_NONE = np.zeros(0, dtype=np.int64)
+KEPT = -2  # and for the positions that no rule covers, in a counterfactual whose generator gave their labels
 
 
 class Marks(NamedTuple):
@@ -73,9 +60,14 @@ class Layout:
         """(rows, *positions)."""
         return len(self.marks), *self.grid
 
+    def covers(self, rule: int) -> bool:
+        """Return whether some row has a mask for a rule."""
+        return any(rule in marks.masks for marks in self.marks)
+
     def placed(self, row: int, places: Ints) -> Ints:
         """Return, for some flat positions of a sample, their flat positions in the batch."""
         own = self.marks[row].live.shape
+        places = places.clip(0, math.prod(own) - 1)  # a counterfactual's new position has none in its row
         if own != self.grid:
             shifts = np.subtract(self.grid, own) * self.pads_left
             axes = [axis + shift for axis, shift in zip(np.unravel_index(places, own), shifts, strict=True)]
@@ -104,123 +96,3 @@ class Positions:
     before: Layout
     real: Layout
     as_labels: Bools
-
-
-class Flat(NamedTuple):
-    """Some positions as the rows of a batch.
-
-    Attributes:
-        made: Their entries and targets.
-        after: Their flat places in ``batch``.
-        before: And in ``before``.
-        owners: Their rows.
-        places: Their flat places in those rows' samples.
-    """
-
-    made: "RuleBatch"
-    after: Ints
-    before: Ints
-    owners: Ints
-    places: Ints
-
-
-def flattened(made: "RuleBatch", start: int = 0, stop: int | None = None, part: int = 0, parts: int = 1) -> Flat:
-    """Turn each (row, rule, weight) entry of some rows into one entry for each position that it covers.
-
-    With several ``parts``, each has its share of every row's positions.
-    """
-    assert made.positions is not None
-    layout, earlier, as_labels = made.positions.tries[0], made.positions.before, made.positions.as_labels
-    after, before, rows, rules, weights, targets, size = [_NONE], [_NONE], [_NONE], [_NONE], [np.zeros(0)], [], 0
-    span, found = range(start, made.size if stop is None else min(stop, made.size)), []
-    for row in span:
-        marks, entries = layout.marks[row], np.flatnonzero(made.rows == row)
-        masks = [marks.of_rule(number) for number in made.rules[entries].tolist()]
-        places = np.flatnonzero(np.any(masks, axis=0))[part::parts] if masks else _NONE
-        for entry, mask in zip(entries, masks, strict=True):
-            own, number = np.flatnonzero(mask[places]), made.rules[entry]
-            count = np.count_nonzero(marks.live if number != LABELLED and as_labels[number] else mask)
-            rows.append(own + size)
-            rules.append(np.full(len(own), number))
-            weights.append(np.full(len(own), made.weights[entry] / max(count, 1)))
-        sources = places if marks.came_from is None else marks.came_from.ravel()[places]
-        after.append(layout.placed(row, places))
-        before.append(earlier.placed(row, sources.clip(0, earlier.marks[row].live.size - 1)))
-        if marks.target is not None:
-            targets.append(marks.target.reshape(marks.live.size, *marks.target.shape[marks.live.ndim :])[places])
-        found.append(places)
-        size += len(places)
-    flat = type(made)(None, size, np.concatenate(rows), np.concatenate(rules), np.concatenate(weights))
-    if targets:
-        flat.targets = np.concatenate(targets, dtype=np.int64 if targets[0].ndim == 1 else np.float64)
-    owners = np.repeat(span, [len(places) for places in found])
-    return Flat(flat, np.concatenate(after), np.concatenate(before), owners, np.concatenate(found))
-
-
-def on_real_rows(made: "RuleBatch", rows: Ints | None = None, rules: Ints | None = None) -> "RuleBatch":
-    """Return entries on the real batch: these or, by default, each row's labelled positions."""
-    assert made.positions is not None
-    if rows is None or rules is None:
-        rows, rules = np.arange(made.size), np.full(made.size, LABELLED)
-    real = made.positions.real
-    positions = replace(made.positions, tries=[real], before=real)
-    return type(made)(None, made.size, rows, rules, np.ones(len(rows)), positions=positions)
-
-
-def pooled(made: "RuleBatch", space: OutputSpace) -> "RuleBatch":
-    """Return a batch without its positions, in which a row's target is the mean of theirs."""
-    assert made.positions is not None
-
-    def means(layout: Layout) -> Targets:
-        rows = [dense(space, own.target[own.live]) for own in layout.marks if own.target is not None]
-        return np.array([row.sum(axis=0) / len(row) if len(row) else np.full(row.shape[1], np.nan) for row in rows])
-
-    return replace(made, positions=None, targets=means(made.positions.before), real_targets=means(made.positions.real))
-
-
-def at(values: Tensor, places: Ints, grid: Grid) -> Tensor:
-    """Return (places, width) of (rows, *positions, width) values. Of a coarser map of features, the nearest."""
-    own = tuple(values.shape[1:-1])
-    if own != grid:
-        row, *axes = np.unravel_index(places, (len(values), *grid))
-        nearest = [axis * size // whole for axis, size, whole in zip(axes, own, grid, strict=True)]
-        places = np.asarray(np.ravel_multi_index([row, *nearest], values.shape[:-1]))
-    return values.reshape(-1, values.shape[-1]).index_select(0, to_device(places, values.device))
-
-
-def without_padding(made: "RuleBatch", outputs: Tensor) -> tuple[Targets | None, Tensor]:
-    """Return the real batch's targets and the outputs for ``made.batch``, a row for each position that counts."""
-    if made.positions is None:
-        return made.targets, outputs
-    layout = made.positions.tries[0]
-    places = [layout.placed(row, np.flatnonzero(own.live)) for row, own in enumerate(layout.marks)]
-    return flattened(on_real_rows(made)).made.targets, at(outputs.detach(), np.concatenate(places), layout.grid)
-
-
-def pieces(made: "RuleBatch", after: Tensor, before: Tensor | None) -> Iterator[Callable[[], tuple[Any, ...]]]:
-    """Yield for each piece of a batch a function that returns its entries and its rows of ``after`` and ``before``."""
-    assert made.positions is not None
-    grid, earlier_grid = made.positions.tries[0].grid, made.positions.before.grid
-    wanted = PIECES if made.size * math.prod(grid) * after.shape[-1] > VALUES_AT_ONCE else 1
-    count, parts = math.ceil(made.size / wanted), math.ceil(wanted / made.size)  # rows a piece, and pieces a row
-
-    def piece(start: int, part: int, own: Tensor, earlier: Tensor | None) -> tuple[Any, ...]:
-        flat = flattened(made, start, start + count, part, parts)
-        if earlier is not None:
-            earlier = at(earlier, flat.before - start * math.prod(earlier_grid), earlier_grid)
-        return flat.made, at(own, flat.after - start * math.prod(grid), grid), earlier
-
-    sides = after.split(count), [None] * made.size if before is None else before.split(count)
-    for start, own, earlier in zip(range(0, made.size, count), *sides, strict=False):
-        yield from (partial(piece, start, part, own, earlier) for part in range(parts))
-
-
-def added_up(term: Callable[..., Tensor], made: "RuleBatch", after: Tensor, before: Tensor | None = None) -> Tensor:
-    """Return the sum of ``term(flat batch, after, before)`` over all positions, keeping no large tensor for later."""
-    parts = list(pieces(made, after, before))
-    if len(parts) == 1 or not torch.is_grad_enabled():
-        return torch.stack([term(*part()) for part in parts]).sum(dim=0)
-    found = [
-        checkpoint(lambda part=part: term(*part()), use_reentrant=False, preserve_rng_state=False) for part in parts
-    ]
-    return torch.stack(found).sum(dim=0)

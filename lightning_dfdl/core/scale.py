@@ -2,12 +2,8 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from lightning_dfdl.core.containers import to_device
-from lightning_dfdl.rules.targets import Targets
 
 STRENGTH = 4.0  # a hinge then pulls about as hard beside the task as it does in a classifier
 _STEPS_REMEMBERED, _FIRST_STEPS = 50, 10
@@ -35,17 +31,17 @@ class Scale:
         return self._steps < _FIRST_STEPS
 
     @torch.no_grad()
-    def note_real(self, outputs: Tensor, targets: Targets) -> None:
+    def note_real(self, outputs: Tensor, targets: Tensor) -> None:
         """While ``starting``, take in the real batch's (rows, 1) outputs and targets."""
-        self._real_miss = (outputs.float() - to_device(targets, outputs.device, torch.float32)).abs().nanmean()
+        self._real_miss = (outputs.float() - targets).abs().nanmean()
 
     @torch.no_grad()
-    def measure(self, task: Tensor, targets: Targets | None, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    def measure(self, task: Tensor, targets: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Count one batch. Return the spread, and the gain that turns a distance into the task's units."""
         self._steps += 1
         old, root = self._state.to(outputs.device), task.float().abs().sqrt().reshape(())
         share, early = 1 / min(self._steps, _STEPS_REMEMBERED), (self._steps <= _FIRST_STEPS) / self._steps
-        sides = to_device(np.zeros(0) if targets is None else targets, outputs.device, torch.float32), outputs.float()
+        sides = targets, outputs.float()
         means = old[0].lerp(torch.stack([values.nanmean() for values in sides]), share)
         distances = torch.stack([(values - mean).abs().nanmean() for values, mean in zip(sides, means, strict=True)])
         miss = distances.nan_to_num().amax() + (means[0] - means[1]).abs().nan_to_num()
@@ -57,6 +53,11 @@ class Scale:
         factor = torch.where(first_miss > 0, first_root / first_miss, 1.0)
         least = (first_miss < spread / 2) * _LEAST_MISS * spread * factor
         return spread, STRENGTH * factor * torch.maximum(root, least)
+
+    def units(self) -> tuple[Tensor, Tensor]:
+        """Return the spread, and the size of the task's loss over that of a mean squared error, as last measured."""
+        spread, (first_root, first_miss) = self._state[1].amax(), self._state[2]
+        return spread, torch.where(first_miss > 0, first_root / first_miss, 1.0).square()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in built-in types."""

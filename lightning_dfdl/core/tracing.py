@@ -14,17 +14,33 @@ from lightning_dfdl.core.axes import CONVOLUTIONS, channels_last, features_by_po
 from lightning_dfdl.core.containers import shallow
 from lightning_dfdl.core.hooks import has_compiled_parts, hooked, is_compiled, patched, uncompiled
 from lightning_dfdl.core.isolation import isolated, use_spare_containers
-from lightning_dfdl.core.layers import Call, Layer, last_layer, name_of, named_layer, outermost_holder, possible_outputs
+from lightning_dfdl.core.layers import (
+    Call,
+    Layer,
+    LayerNotFound,
+    last_layer,
+    name_of,
+    named_layer,
+    outermost_holder,
+    possible_outputs,
+)
 from lightning_dfdl.core.outputs import OutputReader, Scores, squashes
 from lightning_dfdl.core.positions import Shape
 from lightning_dfdl.errors import SetupError, log
 
 
 class Reading(NamedTuple):
-    """One row per example: the input of the last layer if the concept head needs it, and the model's scores."""
+    """What was read of one run of the model.
+
+    Attributes:
+        features: The input of the last layer, if the concept head needs it.
+        scores: The model's outputs.
+        source: The very tensor that those were made of, before any reshaping, at which a loss's pull is read.
+    """
 
     features: Tensor | None
     scores: Scores
+    source: Scores | None = None
 
 
 class _Enough(BaseException):
@@ -50,11 +66,11 @@ class Tracer:
     ) -> None:
         self._model, self.reader, self._named, self._call = model, reader, layer, call
         self.replays, self._training, self._wants_features = replays, training, features
-        self._needs_layer = features or replays
+        self._needs_layer = features or replays or training
         self.layer: nn.Module | None = None
         self.holder: nn.Module | None = None
         self.holder_runs_hooks = True
-        self._calls_per_run = 1
+        self._calls_per_run = self._width = 1
         self._output_place: int | None = None
         self._layer_gives_logits: bool | None = None
         self.calls: list[Call] = []
@@ -75,7 +91,7 @@ class Tracer:
 
     def _watching_forward(self, module: nn.Module) -> AbstractContextManager[None]:
         """``self.forward(x)`` runs no hooks, and would hide what the model does after its last layer."""
-        forward = inspect.unwrap(module.forward, stop=lambda function: not hasattr(function, "_dfdl"))
+        forward = inspect.unwrap(module.forward, stop=lambda function: getattr(function, "_dfdl", None) is not self)
 
         @functools.wraps(forward)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -83,7 +99,7 @@ class Tracer:
             self._record(module, args, output, by_hook=False)
             return output
 
-        vars(watched)["_dfdl"] = True
+        vars(watched)["_dfdl"] = self
         return patched(module, "forward", watched)
 
     def _may_be_called_directly(self) -> list[nn.Module]:
@@ -101,6 +117,11 @@ class Tracer:
     def leave() -> None:
         """End the replay that is under way."""
         raise _Enough
+
+    @property
+    def has_run(self) -> bool:
+        """Whether a run has shown which layer is the last, and what the model makes of it."""
+        return self._layer_gives_logits is not None
 
     def layer_calls(self, calls: list[Call]) -> list[int]:
         """Return where among some calls the last layer ran."""
@@ -135,9 +156,15 @@ class Tracer:
         if self._named is not None:
             layer = named_layer(self._named, self._model)
         else:
-            layer = last_layer(
-                calls, self._model, self.reader.space, must_fit=self.replays, by_position=self._by_position
-            )
+            try:
+                layer = last_layer(
+                    calls, self._model, self.reader.space, must_fit=self.replays, by_position=self._by_position
+                )
+            except SetupError:
+                if self.replays or self._wants_features:
+                    raise
+                self._needs_layer = False  # only pulls would be read there, and training says that it goes without
+                return
         self.layer = layer
         if not self.layer_calls(calls):
             raise self._did_not_run()
@@ -149,7 +176,7 @@ class Tracer:
 
     def _did_not_run(self) -> SetupError:
         assert self.layer is not None
-        return SetupError(
+        return LayerNotFound(
             f"The layer {name_of(self.layer, self._model)!r} did not run in this step"
             f"{' with gradients on' * self._training}. Call it as layer(x), not layer.forward(x), and outside "
             "reentrant activation checkpointing; or pass another layer=, or forward=lambda module, batch: ..."
@@ -221,7 +248,9 @@ class Tracer:
             )
         return moving[0] if moving else -1
 
-    def _scores_of_step(self, calls: list[Call], batch: Any, rows: Shape, step: Callable[[Any], Any]) -> Scores:
+    def _scores_of_step(
+        self, calls: list[Call], batch: Any, rows: Shape, step: Callable[[Any], Any]
+    ) -> tuple[Scores, Tensor]:
         own, possible = self._outputs(calls)
         if len(possible) > 1 and self._output_place is None:
             self._output_place = self._made_of_the_layer(own, batch, step)
@@ -236,16 +265,25 @@ class Tracer:
                 self._layer_gives_logits = outputs is own
                 self.reader.saw(probabilities=outputs is not own and looks_squashed(outputs, own))
         if self._by_position and self.reader.label_axis.first is None and isinstance(own, Tensor) and own.ndim > 1:
-            self.reader.label_axis.layers_own = channels_last(own, self.layer)
+            self.reader.label_axis.layers_own = channels_last(own.detach(), self.layer)
         if self._layer_gives_logits:
-            return Scores(self.reader.shaped(own, rows, batch), space)
-        return self.reader.read(outputs, rows, batch)
+            return Scores(self.reader.shaped(own, rows, batch), space), own
+        return self.reader.read(outputs, rows, batch), outputs
 
     def of_step(self, calls: list[Call], batch: Any, rows: Shape, step: Callable[[Any], Any]) -> Reading:
         """Read what a step computed, from its calls."""
         self._settle(calls, rows)
-        scores = self._scores_of_step(calls, batch, rows, step)
-        return Reading(self._features(calls, batch, rows), scores)
+        scores, source = self._scores_of_step(calls, batch, rows, step)
+        return Reading(self._features(calls, batch, rows), scores, scores._replace(values=source))
+
+    def source_in(self, calls: list[Call], rows: Shape) -> Scores | None:
+        """Without ``replays``: the layer's output in some calls, if it ran once on these rows and gives the logits."""
+        outputs = [calls[place].output for place in self.layer_calls(calls)]
+        if self._layer_gives_logits is False or len(outputs) != 1 or not getattr(outputs[0], "ndim", 0):
+            return None
+        shape, axis = rows if isinstance(rows, tuple) else (rows,), 1 if isinstance(self.layer, CONVOLUTIONS) else -1
+        fits = outputs[0].numel() == math.prod(shape) * self._width and len(outputs[0]) in (shape[0], math.prod(shape))
+        return Scores(outputs[0], self.reader.space, axis=axis) if fits else None
 
     def features_of_step(self, calls: list[Call], batch: Any, rows: Shape) -> Tensor | None:
         """Without ``replays``: the step's own features, if it ran the layer just as the function does."""
@@ -275,7 +313,21 @@ class Tracer:
         with self.listening() as calls, nullcontext() if self.reader.watched else uncompiled(self._model):
             scores = self.reader.call(lambda: run(shallow(batch)), rows, batch)
         self._settle(calls, rows)
-        return Reading(self._features(calls, batch, rows), scores)
+        if self._layer_gives_logits is None:
+            self._width = scores.values.shape[-1]
+            self._layer_gives_logits = self._gives(scores, self.source_in(calls, rows), rows)
+        return Reading(self._features(calls, batch, rows), scores, self.source_in(calls, rows))
+
+    def _gives(self, scores: Scores, source: Scores | None, rows: Shape) -> bool:
+        """Return whether the layer's outputs are the logits of these scores. A regression's may be in other units."""
+        if source is None:
+            return False
+        try:
+            own = self.reader.like(source, source.values, rows)
+        except SetupError:
+            return False
+        logits = scores.logits()
+        return scores.space.regression or squashes(logits.softmax(dim=-1) if scores.softmax else logits.sigmoid(), own)
 
 
 def _equal(first: Any, second: Any) -> bool:

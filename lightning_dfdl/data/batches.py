@@ -1,6 +1,7 @@
 """The collate function that builds counterfactuals beside the user's batch, in the loader's workers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ from lightning_dfdl.data.samples import check_order
 from lightning_dfdl.data.sources import Source
 from lightning_dfdl.drawing.choosing import NO_RULE
 from lightning_dfdl.drawing.maker import Tries
-from lightning_dfdl.errors import DFDLError, SetupError, described
+from lightning_dfdl.errors import DataError, DFDLError, SetupError, described
+from lightning_dfdl.rules.predictions import Floats
 
 _BATCHES_CHECKED, _CHECKED_AGAIN_AFTER = 20, 64
 _BATCHES_NOTICED = 4  # those in which a stream may show that it has one label a position
@@ -73,6 +75,13 @@ class BatchMaker:
         source, settings = self.source, self._settings
         self._quick = not settings.mix and source.maker.edits_columns and source.samples.encode is None
         self._reach = source.chooser.reach(source.index) if settings.mix and source.index is not None else None
+
+    def start(self, epoch: int, odds: Floats | None) -> None:
+        """Begin a pass, in which each rule is drawn with these odds."""
+        if self.source.refresh():
+            self.restart()
+        self.epoch.fill_(epoch)
+        self.odds.copy_(torch.from_numpy(np.ones(1) if odds is None else odds))
 
     def prepare_for_workers(self) -> None:
         """Let workers see each new epoch and its odds, and find out here what each would read all the targets for."""
@@ -133,11 +142,15 @@ class BatchMaker:
         if riders:
             carrying, riding = np.nonzero(np.ones((size, len(riders))) if drawn.riding is None else drawn.riding)
             rows, rules = np.append(rows, carrying), np.append(rules, np.array(riders)[riding])
-        targets = None if self.source.measuring or self.source.by_position else self.source.read_targets(labels)
+        targets = None
+        with suppress(*[DataError] * self.source.measuring):  # only the closing table reads a validation's labels
+            targets = None if self.source.by_position else self.source.read_targets(labels)
         weights = np.ones(len(rows))
         if drawn.weights is not None:
             weights[: len(drawn.kept)] = drawn.weights[drawn.kept]
-        return RuleBatch(batches[0], size, rows, rules, weights, targets, before, batches[1:], drawn.stretches)
+        made = RuleBatch(batches[0], size, rows, rules, weights, targets, before, batches[1:], drawn.stretches)
+        made.matches = drawn.matches
+        return made
 
     def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]], list[list[Any]]]:
         """Return what was drawn, and each try's counterfactuals and samples."""

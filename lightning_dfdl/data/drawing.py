@@ -32,7 +32,7 @@ class Drawn:
         rules: (rows,) the rule drawn, or ``NO_RULE``.
         stretches: (rows, tries) as in ``RuleBatch``.
         dropped: (rows,) where no try was usable, for another reason than a rule of a higher level.
-        matches: The (row, rule) pairs of the real rows, when measuring.
+        matches: The (row, rule) pairs of the real rows, where they were matched.
         riding: (rows, riders) where each rule that rides along stands, if any of them can be overruled.
         weights: (rows,) how much each row's counterfactual counts, if not 1.
     """
@@ -69,5 +69,5 @@ def draw(
         riding = standing[:, chooser.riders]
         np.logical_and.at(riding, made.rows, made.standing[:, chooser.riders])
     dropped = (drawn != NO_RULE) & ~(made.segments >= 0).any(axis=1) & ~made.overruled
-    matches: Any = np.nonzero(standing) if source.measuring and standing is not None else None
+    matches: Any = None if standing is None else np.nonzero(standing)
     return Drawn(drawn, made.segments, dropped, matches, riding, weights), made

@@ -6,15 +6,16 @@ import pickle
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from numbers import Integral
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
+from lightning_dfdl.core.containers import shallow
 from lightning_dfdl.core.hooks import end_workers
 from lightning_dfdl.data.batches import BatchMaker, Prepared
 from lightning_dfdl.data.drawing import Drawn, Row
@@ -22,7 +23,6 @@ from lightning_dfdl.data.samples import Picker, SampleFormat
 from lightning_dfdl.data.sources import NOT_BY_NUMBER, PLAIN_LOOP
 from lightning_dfdl.drawing.choosing import NO_RULE
 from lightning_dfdl.errors import SetupError
-from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.rules.rule import Rule
 
 _SAMPLING = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "collate_fn")
@@ -148,20 +148,16 @@ class DrawCounts:
 class Passes:
     """Passes over one loader. Its copy lasts from one to the next, and so do persistent workers."""
 
-    def __init__(self, loader: DataLoader[Any], maker: BatchMaker, rank: int) -> None:
+    def __init__(self, loader: DataLoader[Any], makers: list[BatchMaker], rank: int) -> None:
         dataset = (_Counted if isinstance(loader.dataset, IterableDataset) else _Numbered)(loader.dataset, rank)
-        self._copy, self.maker = DataLoader(dataset, collate_fn=maker, **settings_of(loader)), maker
-        self._loader = loader
+        self._copy = DataLoader(dataset, collate_fn=partial(_by_each, makers), **settings_of(loader))
+        self._loader, self._makers = loader, makers
 
-    def start(self, epoch: int, odds: Floats | None, counts: DrawCounts) -> Iterator[Prepared]:
+    def start(self, counts: list[DrawCounts]) -> Iterator[list[Prepared]]:
         """Start a pass. Workers start, and the user's random numbers are drawn, just as for their own loader."""
-        maker, loader = self.maker, self._loader
-        if maker.source.refresh():
-            maker.restart()
-        if loader.num_workers:
+        loader = self._loader
+        for maker in self._makers if loader.num_workers else ():
             maker.prepare_for_workers()
-        maker.epoch.fill_(epoch)
-        maker.odds.copy_(torch.from_numpy(np.ones(1) if odds is None else odds))
         # Lightning and users' callbacks set these on the loader that they know.
         vars(self._copy).update(batch_sampler=loader.batch_sampler, worker_init_fn=loader.worker_init_fn)
         return self._finished(iter(self._copy), counts)
@@ -170,19 +166,25 @@ class Passes:
         """End persistent workers now, and not whenever the garbage is collected."""
         end_workers(self._copy)
 
-    def _finished(self, batches: Iterator[Prepared], counts: DrawCounts) -> Iterator[Prepared]:
+    def _finished(self, batches: Iterator[list[Prepared]], counts: list[DrawCounts]) -> Iterator[list[Prepared]]:
         sampler, left = getattr(self._loader.batch_sampler, "sampler", None), sys.maxsize
         if isinstance(sampler, DistributedSampler):  # it repeats some rows, so that all ranks finish together
             left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-        for prepared in batches:
-            notes = prepared.notes
-            if notes.drawn is not None:
-                notes.real_rows = min(len(notes.drawn.rules), left)
-                left -= notes.real_rows
-                counts.add(notes.drawn)
-            if prepared.made is not None:
-                prepared.made.recollate = self.maker.recollating(notes)
-            yield prepared
+        for each in batches:
+            for (_, made, notes), maker, own in zip(each, self._makers, counts, strict=True):
+                if notes.drawn is not None:
+                    notes.real_rows = min(len(notes.drawn.rules), left)
+                    own.add(notes.drawn)
+                if made is not None:
+                    made.recollate = maker.recollating(notes)
+            left -= max(prepared.notes.real_rows for prepared in each)
+            yield [each[0], *(prepared._replace(batch=each[0].batch) for prepared in each[1:])]
+
+
+def _by_each(makers: list[BatchMaker], rows: list[Row]) -> list[Prepared]:
+    """A collate function may pop a sample's keys, so further makers get copies."""
+    copies = [[row._replace(sample=shallow(row.sample)) for row in rows] for _ in makers[1:]]
+    return [maker(own) for maker, own in zip(makers, [rows, *copies], strict=True)]
 
 
 class _ByValue:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_dfdl.core.positions import Layout, Marks
+from lightning_dfdl.core.positions import KEPT, Layout, Marks
 from lightning_dfdl.data.locating import arrays_in, first_axis, located
 from lightning_dfdl.data.position_targets import TargetReader, grid_of, labelled, moved, numbers_of
 from lightning_dfdl.data.samples import SampleFormat
@@ -21,7 +21,7 @@ from lightning_dfdl.rules.positions import (
     picked_by,
     standing_by_position,
 )
-from lightning_dfdl.rules.predictions import Ints
+from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.rule import only_paired
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets, dense
@@ -62,13 +62,17 @@ class Marker:
     def _marked(self, sample: Any, target: Any, matched: Iterable[int], place: str, *, known: bool = True) -> Marked:
         inputs = self._form.inputs(sample)
         grid = self._grid(inputs, target, place)
-        live = np.ones(grid, dtype=bool) if target is None or not known else labelled(target, len(grid))
-        if (attended := attention_mask(inputs, sample)) is not None and attended.shape == grid:
-            live = live & attended
-        masks = {number: picked_by(self._rules[number], inputs, grid, place) & live for number in matched}
+        attended = attention_mask(inputs, sample)
+        attended = attended if attended is not None and attended.shape == grid else np.ones(grid, dtype=bool)
+        live = attended if target is None or not known else attended & labelled(target, len(grid))
+        masks = {n: picked_by(self._rules[n], inputs, grid, place) & self._reach(n, attended, live) for n in matched}
         return Marked(
             sample, Marks(live, target, standing_by_position(self._compiled, masks, place, self.standing_at)), place
         )
+
+    def _reach(self, number: int, attended: Bools, live: Bools) -> Bools:
+        """A ``where`` may pick a position without a label, such as the last word of a masked prompt."""
+        return attended if number in self._compiled.placed and not self._compiled.paired[number] else live
 
     def of_rows(self, samples: Sequence[Any], matched: Sequence[Iterable[int]], places: Sequence[str]) -> list[Marked]:
         """Mark real rows, given the rules that each matches."""
@@ -85,7 +89,7 @@ class Marker:
         ):
             ((_, marks, _),) = self.of_rows([sample_of(row)], [numbers[matches].tolist()], [f"training row {row}"])
             for match in matches:
-                if marks.target is not None and len(labels := marks.target[marks.masks[numbers[match]]]):
+                if marks.target is not None and len(labels := marks.target[marks.masks[numbers[match]] & marks.live]):
                     found[match] = dense(space, labels[rng.integers(len(labels), size=1)])[0]
         return found
 
@@ -165,8 +169,10 @@ class Marker:
 
         masks = dict(marks.masks)
         if came_from is not None and made.target is None:
-            masks = {n: mask & carried(old.live, True) for n, mask in masks.items()}
+            masks = {n: mask & self._reach(n, marks.live, carried(old.live, True)) for n, mask in masks.items()}
         if not self._compiled.paired[number]:
+            if made.target is not None and not made.resampled:
+                masks[KEPT] = marks.live & ~np.any([~marks.live, *masks.values()], axis=0)
             return Marked(sample, Marks(marks.live, marks.target, masks), place)
         if came_from is None and (
             self._is_from_a_pool(made, number)
@@ -198,7 +204,8 @@ class Marker:
                 f"mix can write only one label a position, and rule {self._rules[number].name!r} needs more. Let its "
                 "generator return Edited(record, target), or use mix=0 with DomainFaithfulCallback."
             )
-        new: Any = np.where(row.marks.of_rule(number).reshape(old.shape), label, old).astype(old.dtype)
+        covered = row.marks.of_rule(number) & row.marks.live.ravel()
+        new: Any = np.where(covered.reshape(old.shape), label, old).astype(old.dtype)
         if isinstance(given, list):
             new = [self._space.atoms[n] for n in new.tolist()] if isinstance(given[0], str) else new.tolist()
         return self._form.with_target(row.sample, new)

@@ -41,10 +41,7 @@ class MarkedBatch:
         compiled, maker = source.rules.compiled, source.chooser
         self._sees_all = bool(compiled.ranked or maker.riders or compiled.companions or maker.draws_hints)
         marker.standing_at = maker.standing_at if maker.draws_hints else None
-        reads_rows = source.measuring or maker.riders or (compiled.ranked and any(map(only_paired, source.rules)))
-        matched = [
-            source.matches(row.number, source.record(row.number, row.sample)) if reads_rows else [] for row in rows
-        ]
+        matched = [source.matches(row.number, source.record(row.number, row.sample)) for row in rows]
         places = [f"{source.split} row {row.number}" for row in rows]
         self.rows = marker.of_rows([row.sample for row in rows], matched, places)
         self.tries = [

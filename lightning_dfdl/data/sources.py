@@ -12,10 +12,11 @@ import pandas as pd
 import torch
 from torch.utils.data import IterableDataset
 
+from lightning_dfdl.core.balance import one_way_rules
 from lightning_dfdl.core.containers import leaves
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.data.marking import Marker
-from lightning_dfdl.data.pool_use import unused_pool
+from lightning_dfdl.data.pool_use import held_back
 from lightning_dfdl.data.position_targets import per_position
 from lightning_dfdl.data.samples import SampleFormat
 from lightning_dfdl.data.units import check_units
@@ -24,7 +25,7 @@ from lightning_dfdl.drawing.hints import WithHints
 from lightning_dfdl.drawing.index import RowIndex, parts_of
 from lightning_dfdl.drawing.maker import Counterfactual, Maker, Tries
 from lightning_dfdl.drawing.probing import check_edits, named
-from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError
+from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError, log
 from lightning_dfdl.frames import Frame
 from lightning_dfdl.frames.frame import Matrix
 from lightning_dfdl.frames.records import as_array, checksum, copied, same
@@ -127,9 +128,17 @@ class Source:
             self.chooser = WithHints(self.rules, pools, None if self._stream else self.labels_for)
             if self._progress and (silence := self.chooser.silence()):
                 _warn(silence)
+        if self._unlabelled and self.index is not None:
+            self._use_pool(held_back(self.chooser, self.index, self._unlabelled.pool.index))
         self.maker, chooser = Maker(self.chooser), self.chooser
         local = chooser.draws_hints or bool((chooser.drawable & chooser.needs_match).any())
-        self.reads_rows = self.measuring or compiled.ranked or local
+        self.reads_rows = self.measuring or compiled.ranked or local or bool(one_way_rules(self.rules).any())
+
+    def _use_pool(self, widened: Bools) -> None:
+        self.chooser.needs_match &= ~widened
+        if widened.any() and self._progress:
+            names = named([self.rules[rule_index].name for rule_index in np.flatnonzero(widened).tolist()])
+            log.info("Few training rows match %s, so every row may draw an unlabelled one that does.", names)
 
     def labels_of(self, rows: Ints) -> Targets:
         """Return some rows' labels, without moving the user's random streams."""
@@ -368,9 +377,6 @@ class Source:
                     self.maker, self.frame_of(rows, samples.values()), named_rows(self.split, rows), self.encoded
                 ):
                     _warn(doubt)
-        pool = self._unlabelled and self._unlabelled.pool.index
-        if pool and self.index and (unused := unused_pool(self.rules, maker, self.index, pool)):
-            _warn(unused)
         if self.rules.compiled.space.regression and (samples := self._some_samples(16 if self.by_position else 256)):
             labels = [self.samples.target(sample) for sample in samples.values()]
             if self.by_position:

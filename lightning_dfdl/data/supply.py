@@ -100,7 +100,7 @@ class RuleLoader:
         )
         source.check_for_training()
         self._maker = BatchMaker(source, default_collate if ready else self._loader.collate_fn, settings)
-        self._passes = None if ready else Passes(self._loader, self._maker, self._rank)
+        self._passes = None if ready else Passes(self._loader, [self._maker], self._rank)
         self.epoch = 0
 
     @property
@@ -113,15 +113,12 @@ class RuleLoader:
 
     def __iter__(self) -> Iterator[tuple[Any, RuleBatch]]:
         epoch, self.epoch = self.epoch, self.epoch + 1
-        odds = None if self._loss is None else self._loss.adapting.odds(epoch)
+        self._maker.start(epoch, None if self._loss is None else self._loss.adapting.odds(epoch))
         if self._passes is None:
-            return self._of_ready_batches(epoch, odds)
-        batches = self._passes.start(epoch, odds, DrawCounts())
-        return ((batch, made) for batch, made, _ in batches if made is not None)
+            return self._of_ready_batches()
+        return ((batch, made) for ((batch, made, _),) in self._passes.start([DrawCounts()]) if made is not None)
 
-    def _of_ready_batches(self, epoch: int, odds: Any) -> Iterator[tuple[Any, RuleBatch]]:
-        self._maker.epoch.fill_(epoch)
-        self._maker.odds.copy_(torch.ones(1) if odds is None else torch.from_numpy(odds))
+    def _of_ready_batches(self) -> Iterator[tuple[Any, RuleBatch]]:
         seen = 0
         for batch in self._loader:
             samples = _unbatched(batch)

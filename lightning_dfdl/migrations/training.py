@@ -3,9 +3,11 @@
 from typing import Any
 
 from lightning_dfdl.core.head import concept_keys
+from lightning_dfdl.core.metric import RuleAdherence
 from lightning_dfdl.migrations.pickles import stand_in
 from lightning_dfdl.training.patching.forwarding import _revived
 
+stand_in("training.metrics", RuleAdherence=RuleAdherence)
 stand_in("training._batches", "BatchMaker")
 stand_in("training._forwarding", _revived=_revived)
 stand_in("training._head", "ConceptHead")

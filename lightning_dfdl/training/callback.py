@@ -5,9 +5,9 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 from torch import nn
 
 from lightning_dfdl._files import check_version
@@ -23,9 +23,10 @@ from lightning_dfdl.data.units import check_outputs
 from lightning_dfdl.drawing.probing import all_dropped, named
 from lightning_dfdl.errors import DFDLWarning, SetupError, suggest
 from lightning_dfdl.migrations import training as old_pickles
+from lightning_dfdl.migrations.callback_state import callback_state
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.training import reports
-from lightning_dfdl.training.datamodule import Augmenter, Request, augmenter_of
+from lightning_dfdl.training.datamodule import Augmenter, Request, augmenter_of, augmenters_of
 from lightning_dfdl.training.patching.automatic import AutomaticStep, TrainingStep
 from lightning_dfdl.training.patching.internals import log_now, logs_hyperparameters, reaches_logger
 from lightning_dfdl.training.patching.manual import ManualStep
@@ -33,7 +34,7 @@ from lightning_dfdl.training.patching.measuring import MeasuringStep
 from lightning_dfdl.training.patching.shadows import shadowed
 from lightning_dfdl.training.patching.steps import Access, WrappedStep
 
-STATE_VERSION = 2  # version 1 has no `weights` and no `scale`
+STATE_VERSION = 3
 _DRAWS_TO_JUDGE = 10
 _MEASURED = {"fit": "val", "validate": "val", "test": "test"}
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
@@ -46,6 +47,7 @@ class DomainFaithfulCallback(Callback):
 
     It needs ``RuleAugmentDataModule``. It logs the terms under ``dfdl/``, and in validation ``dfdl/val_adherence`` and
     ``dfdl/val_counterfactual_adherence``. The module gains no parameter, so its checkpoint loads into the plain class.
+    A model with several heads takes one callback for each, with its own rules and ``layer``.
 
     Args:
         rules: The same rules as the data module's.
@@ -66,6 +68,8 @@ class DomainFaithfulCallback(Callback):
             is still measured.
         fused: Run the real batch and its counterfactuals through the network in one pass, where the first step shows
             that this computes the same, dropout masks aside. It saves time on small batches.
+        balanced: Keep the rules' effect to the rows that they speak of, whatever the size of your loss. ``False`` is
+            the DFDL paper's plain formula, as is ``on="head"``.
 
     >>> import lightning as L
     >>> from lightning_dfdl.rules import Between, Rule, SetField
@@ -90,8 +94,11 @@ class DomainFaithfulCallback(Callback):
         hardest: int = 1,
         without: Iterable[str] = (),
         fused: bool = False,
+        balanced: bool = True,
     ) -> None:
-        self._loss = RuleLoss(rules, alpha, beta, on=on, layer=layer, pooling=pooling, head_lr=head_lr)
+        self._loss = RuleLoss(
+            rules, alpha, beta, on=on, layer=layer, pooling=pooling, head_lr=head_lr, balanced=balanced
+        )
         if forward is not None and not callable(forward):
             raise SetupError(f"forward is {forward!r}. Give a function: lambda module, batch: module(batch[0]).")
         if forward is not None and call is not None:
@@ -109,6 +116,14 @@ class DomainFaithfulCallback(Callback):
         self._measuring: MeasuringStep | None = None
         self._validated: reports.Validated | None = None
         self._warned_of: set[int] = set()
+
+    _place: int | None = None  # among the trainer's callbacks of this kind, from the first setup on
+
+    @property
+    def state_key(self) -> str:
+        """Its name in a checkpoint. Those of a model's further heads are numbered from 2."""
+        number = id(self) if self._place is None else self._place + 1
+        return type(self).__qualname__ + f"[{number}]" * (number > 1)
 
     @property
     def alpha(self) -> float | Callable[[int], float]:
@@ -142,12 +157,15 @@ class DomainFaithfulCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._restore()
-        data, split = augmenter_of(trainer.datamodule), _MEASURED.get(stage)
-        if split is None or (stage != "fit" and data is None):
+        team = [callback for callback in trainer.callbacks if isinstance(callback, DomainFaithfulCallback)]
+        self._place = team.index(self) if self in team else 0
+        self._access = replace(self._access, prefix=f"dfdl{self._place + 1}" if self._place else "dfdl")
+        data, split = self._data(trainer), _MEASURED.get(stage)
+        if split is None or (stage != "fit" and augmenter_of(trainer.datamodule) is None):
             return
         # Measuring alone never stops a run that would work without it.
         lenient, trains = self.alpha == 0 or split == "test", stage == "fit" and self.alpha != 0
-        if problem := self._problem(trainer, pl_module, data, [*["train"] * trains, split]):
+        if problem := self._problem(trainer, pl_module, team, [*["train"] * trains, split]):
             if not lenient:
                 raise SetupError(problem)
             warnings.warn(f"Adherence is not measured. {problem}", DFDLWarning, stacklevel=1)
@@ -169,16 +187,18 @@ class DomainFaithfulCallback(Callback):
                 step.claim(batch)
             return convert(batch)
 
-        self._patches = ExitStack()
-        for step in steps.values():
-            step.install(self._patches)
+        earlier = team[: self._place]  # they share one stack, so that patches come off in the reverse order
+        self._patches = next((other._patches for other in earlier if other._patches), ExitStack())
+        for name, step in steps.items():
+            alike = (other._training if name == "train" else other._measuring for other in earlier)
+            step.install(self._patches, next(filter(None, alike), None))
         request = Request(frozenset(steps), frozenset([split] * lenient), self._hardest, self._loss, self.without)
         self._patches.enter_context(shadowed(plugin, "convert_input", convert_input))
         self._patches.enter_context(patched(data, "request", request))
 
     def _training_step(self, trainer: Any, module: Any, data: Augmenter) -> TrainingStep:
         if self._trained is not None and self._trained() is not module:
-            self._loss.set_extra_state({"head": None, "weights": None, "updates": 0})
+            self._loss.restore({})
         self._trained, self._validated = weakref.ref(module), None
         if module.automatic_optimization and self._access.backward:
             raise SetupError("backward= is for manual optimization, and this module's is automatic. Leave it out.")
@@ -187,16 +207,28 @@ class DomainFaithfulCallback(Callback):
         kind = AutomaticStep if module.automatic_optimization else ManualStep
         return kind(trainer, module, data.outboxes["train"], self._loss, self._access)
 
-    def _problem(self, trainer: Any, module: Any, data: Augmenter | None, splits: list[str]) -> str | None:
-        if data is None:
+    def _data(self, trainer: Any) -> Augmenter | None:
+        """Return the wrapper that holds this callback's rules."""
+        same = (data for data in augmenters_of(trainer.datamodule) if _alike(data.rules, self.rules))
+        return next(same, None)
+
+    def _problem(
+        self, trainer: Any, module: Any, team: list["DomainFaithfulCallback"], splits: list[str]
+    ) -> str | None:
+        if augmenter_of(trainer.datamodule) is None:
             return (
                 "DomainFaithfulCallback gets its counterfactuals from RuleAugmentDataModule, and the trainer has none. "
                 "Call trainer.fit(model, datamodule=RuleAugmentDataModule(data, rules))."
             )
-        if data.rules is not self.rules and data.rules.fingerprint != self.rules.fingerprint:
-            return "The callback and the data module hold different rules. Give both the same RuleSet."
-        if sum(isinstance(callback, DomainFaithfulCallback) for callback in trainer.callbacks) > 1:
-            return "The trainer has two DomainFaithfulCallbacks. Put all the rules in one RuleSet."
+        if self._data(trainer) is None:
+            return (
+                "The callback and the data module hold different rules. Give both the same RuleSet. "
+                "For a model with several heads, wrap the data once for each callback's rules."
+            )
+        if any(other is not self and _alike(other.rules, self.rules) for other in team):
+            return "The trainer has two DomainFaithfulCallbacks with the same rules. Keep one for each head."
+        if "train" in splits and len(team) > 1 and not module.automatic_optimization:
+            return f"Several DomainFaithfulCallbacks need automatic optimization. {PLAIN_LOOP}"
         for name in (_STEPS[split] for split in splits):
             if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters:
                 return (
@@ -220,7 +252,7 @@ class DomainFaithfulCallback(Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """TensorBoard keeps only a run's first hyperparameters, so ours join the module's in one call."""
-        ours = reports.hyperparameters(self._loss)
+        ours = reports.hyperparameters(self._access.prefix, self._loss)
         for logger in trainer.loggers if self._patches is not None else ():
             if self._patches is not None and logs_hyperparameters(trainer):
                 self._patches.enter_context(shadowed(logger, "log_hyperparams", _joining(logger, ours)))
@@ -234,12 +266,13 @@ class DomainFaithfulCallback(Callback):
     on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        data, split = augmenter_of(trainer.datamodule), "test" if trainer.testing else "val"
+        data, split = self._data(trainer), "test" if trainer.testing else "val"
         if self._measuring is not None and data is not None and split in data.sources:
-            real, made = self._measuring.figures()
-            found = reports.Validated(np.fmin(real, made), self._measuring.rows)
+            real, made, found = self._measuring.figures()
             self._validated = None if trainer.sanity_checking else found
-            for name, value in reports.adherence_figures(split, self.rules, real, made).items():
+            for name, value in reports.adherence_figures(
+                f"{self._access.prefix}/{split}", self.rules, real, made
+            ).items():
                 pl_module.log(name, value, sync_dist=True, add_dataloader_idx=False)
 
     on_test_epoch_end = on_validation_epoch_end
@@ -249,10 +282,11 @@ class DomainFaithfulCallback(Callback):
             log_now(trainer, self._training.unlogged())
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if (data := augmenter_of(trainer.datamodule)) is None:
+        if (data := self._data(trainer)) is None:
             return
         if self._training is not None:
-            log_now(trainer, {**self._training.unlogged(), **reports.by_rule("dfdl/weight", self.weights)})
+            weights = reports.by_rule(f"{self._access.prefix}/weight", self.weights)
+            log_now(trainer, {**self._training.unlogged(), **weights})
         counts = data.outboxes["train"].counts
         lost = {rule for rule, count in counts.dropped.items() if _DRAWS_TO_JUDGE <= count == counts.drawn[rule]}
         if new := sorted(lost - self._warned_of):
@@ -262,28 +296,25 @@ class DomainFaithfulCallback(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._training is not None and trainer.is_global_zero and not trainer.fast_dev_run:
-            reports.report_targets(self._loss, self._validated)
+            reports.report(self._loss, self._validated, self.without)
             if self._training.last_rows is not None:
                 check_outputs(self._training.last_rows[0].cpu().numpy(), self._training.last_rows[1])
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"version": 1, "rules": self.rules.compiled.digests, "head": self._loss.concept_head.state_dict()}
-        adapting, scale = self._loss.adapting, self._loss.scale
-        if adapting.adapts.any() or scale is not None:
-            state |= {"version": STATE_VERSION, "weights": adapting.state_dict(), "scale": scale and scale.state_dict()}
-        return state
+        return {"version": STATE_VERSION, "rules": self.rules.compiled.digests, **self._loss.learned()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict.get("version"), STATE_VERSION, "The checkpoint's DomainFaithfulCallback state")
-        self._loss.adapting.load_state_dict(state_dict.get("weights"))
-        if self._loss.scale is not None:
-            self._loss.scale.load_state_dict(state_dict.get("scale"))
-        kept, concepts = self._loss.concept_head.load_state_dict(state_dict["head"]), self.rules.compiled.space.concepts
+        kept, concepts = self._loss.restore(callback_state(state_dict)), self.rules.compiled.space.concepts
         changes = _changes(state_dict["rules"], self.rules.compiled.digests)
         if state_dict["head"] is not None and (changes or kept < len(concepts)):
             changes.append(f"the concept head keeps its weights for {kept} of {len(concepts)} concepts")
         if changes:
             warnings.warn(f"The rules differ from the checkpoint's: {'; '.join(changes)}.", DFDLWarning, stacklevel=1)
+
+
+def _alike(first: RuleSet, second: RuleSet) -> bool:
+    return first is second or first.fingerprint == second.fingerprint
 
 
 def _left_out(rules: RuleSet, names: Iterable[str]) -> frozenset[str]:

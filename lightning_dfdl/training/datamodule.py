@@ -1,7 +1,7 @@
 """The data module that adds counterfactuals to the user's data."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
@@ -37,7 +37,7 @@ class RuleAugmentDataModule(Forwarding):
 
     Args:
         data: A LightningDataModule, a training DataLoader (or several), or a LightningModule that has its own.
-            ``None`` stands for whichever module is being trained.
+            ``None`` stands for whichever module is being trained. For each further head of a model, wrap it again.
         rules: The same rules as the callback's.
         inputs: Picks a sample's model inputs: an index, a key, a list of keys, or ``(getter, setter)``. Defaults to 0
             for ``(x, y)`` samples, and for mappings to every key but the target's.
@@ -79,7 +79,7 @@ class RuleAugmentDataModule(Forwarding):
     ) -> None:
         check_rules(rules)
         check_mix(mix, rules)
-        _check_data(data)
+        _check_data(data, rules, mix)
         super().__init__(data, val)
         arguments = {"inputs": inputs, "target": target, "encode": encode, "encode_batch": encode_batch}
         self._dfdl = Augmenter(rules, arguments, records, unlabelled, mix, check_count("seed", seed, 0), loader)
@@ -106,6 +106,13 @@ class RuleAugmentDataModule(Forwarding):
 def augmenter_of(datamodule: Any) -> "Augmenter | None":
     """Return the state of a ``RuleAugmentDataModule``, which forwards its attributes and so has no public ones."""
     return datamodule._dfdl if isinstance(datamodule, RuleAugmentDataModule) else None
+
+
+def augmenters_of(datamodule: Any) -> Iterator["Augmenter"]:
+    """Yield that of each wrapper around the user's data, from the outside in."""
+    while isinstance(datamodule, RuleAugmentDataModule):
+        yield datamodule._dfdl
+        datamodule = datamodule._dfdl_inner
 
 
 @dataclass(frozen=True)
@@ -232,9 +239,12 @@ def _warn(message: str) -> None:
     warnings.warn(message, DFDLWarning, stacklevel=3)
 
 
-def _check_data(data: Any) -> None:
-    if isinstance(data, RuleAugmentDataModule):
-        raise SetupError("`data` is already a RuleAugmentDataModule. Put all the rules in one RuleSet, and wrap once.")
+def _check_data(data: Any, rules: RuleSet, mix: float) -> None:
+    for inner in augmenters_of(data):
+        if inner.rules.fingerprint == rules.fingerprint:
+            raise SetupError("`data` is already a RuleAugmentDataModule with these rules. Wrap it once for each head.")
+        if mix or inner.mix:
+            raise SetupError("mix rewrites rows for one head, and would leave the others' labels wrong. Use mix=0.")
     several = isinstance(data, Mapping | list | tuple) or hasattr(data, "iterables")
     if not (several or isinstance(data, DataLoader | None) or hasattr(data, "train_dataloader")):
         raise SetupError(f"`data` is a {type(data).__name__}. Give a LightningDataModule or a DataLoader.")

@@ -58,7 +58,7 @@ def test_a_callback_and_a_data_module_train_on_with_their_settings():
     assert now.pop("concepts") == then.pop("concepts")
     torch.testing.assert_close(now, then, rtol=0, atol=0)
     trainer(old["callback"]).fit(module, old["data"])
-    callback = plugin(old["rules"])
+    callback = plugin(old["rules"], balanced=True)
     callback.load_state_dict(old["state"])
     pool = rows(6, 2)[0].numpy()
     trainer(callback).fit(

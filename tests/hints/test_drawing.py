@@ -1,6 +1,5 @@
 """Hints in training. Field n of a row turns hint n on, and the last field tells the rows apart."""
 
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -177,17 +176,11 @@ def test_two_ranks_equal_one_process(two_ranks):
         assert_same(found, wanted)
 
 
-@pytest.mark.parametrize(
-    ("options", "matching", "warns"),
-    [({}, 2, True), ({}, 20, False), ({"applies_to": "all"}, 2, False), ({"level": "hint"}, 2, False)],
-)
-def test_an_unused_pool_is_noticed(options, matching, warns):
-    rules = RuleSet([Rule("r", Equals(1, 0), "a", **options)], LABELS)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        RuleLoader(labelled(((0,), matching, 0), ((), 24 - matching, 2)), rules, unlabelled=table(((0,), 90)))
-    wanted = "an epoch uses at most 2 of the 90 unlabelled rows that rules match. Give the rules applies_to='all'"
-    assert [wanted in str(warning.message) for warning in caught] == [True] * warns
+@pytest.mark.parametrize(("matching", "drawn"), [(0, 24), (2, 24), (20, 20)])
+def test_with_few_labels_every_row_draws_from_the_pool(matching, drawn):
+    rules, rows = RuleSet([Rule("r", Equals(1, 0), "a")], LABELS), labelled(((0,), matching, 0), ((), 24 - matching, 2))
+    batches = RuleLoader(rows, rules, unlabelled=table(((0,), 90)))
+    assert sum(int(made.batch[0][made.rows, 0].sum()) for _, made in batches) == drawn
 
 
 @pytest.mark.filterwarnings("error::lightning_dfdl.DFDLWarning")

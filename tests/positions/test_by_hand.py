@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DistributedSampler
 
 from lightning_dfdl import RuleLoader, RuleLoss
-from lightning_dfdl.core import positions
+from lightning_dfdl.core import flat
 from tests.positions import world as w
 from tests.training.world import ALPHA, BETA, assert_same, by_hand, fit, plain_loop, weights
 
@@ -35,7 +35,7 @@ def test_weights_equal_a_hand_written_loop(task, callback):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_working_piece_by_piece_changes_nothing(task, monkeypatch):
-    monkeypatch.setattr(positions, "VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(flat, "VALUES_AT_ONCE", 1)
     module, loader, rules, _ = TASKS[task]
     fit(module := module(), loader(), rules=rules)
     assert_same(module.net, expected(task)[0])
@@ -50,7 +50,7 @@ def test_padding_may_come_first():
 @pytest.mark.parametrize(("task", "ready"), [("tagger", False), ("U-Net", False), ("U-Net", True)])
 def test_a_plain_loop_equals_it_too(task, ready):
     module, loader, rules, _ = TASKS[task]
-    module, rule_loss = module(), RuleLoss(rules, ALPHA, BETA)
+    module, rule_loss = module(), RuleLoss(rules, ALPHA, BETA, balanced=False)
     plain_loop(module, RuleLoader(list(loader()) if ready else loader(), rule_loss), rule_loss, task=module.loss)
     assert_same(module.net, expected(task)[0])
 

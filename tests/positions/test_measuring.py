@@ -29,7 +29,7 @@ def validated(kind, loader, rules, *net):
 
 def shares_of_road(shift):
     pixels, masks = next(iter(w.images(batch_size=8)))
-    obeys, covered = w.UNet()(pixels + shift).argmax(dim=1) != 1, w.upper_half(pixels[0]) & (masks != 255)
+    obeys, covered = w.UNet()(pixels + shift).argmax(dim=1) != 1, w.upper_half(pixels[0]).expand_as(masks)
     return np.array([own[mask].float().mean() for own, mask in zip(obeys, covered, strict=True)])
 
 

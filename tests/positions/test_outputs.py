@@ -21,7 +21,7 @@ from lightning_dfdl import (
     RuleLoss,
     RuleSet,
 )
-from lightning_dfdl.core.positions import flattened
+from lightning_dfdl.core.flat import flattened
 from lightning_dfdl.rules import Always, AtLeast, Edited, Implies, Increasing, Unchanged, matches_by_position
 from tests.devices.stand_in import on_stand_in
 from tests.positions import world as w
@@ -149,7 +149,7 @@ def test_a_value_a_time_step():
     rules = RuleSet([Rule("floor", Always(), AtLeast("load", 0), lambda x, rng: x, where=lambda x: x > 0)], ["load"])
     rows = [(torch.tensor([1.0, 1, 1, -1]), torch.tensor([3.0, torch.nan, 2, 1]))]
     cost = RuleLoss(rules)(torch.tensor([[-2.0, -8, 1, -16]]), first_batch(rules, rows)[1])
-    assert cost.tolist() == [1.0]
+    assert cost.tolist() == pytest.approx([10 / 3])  # `where` also reaches the step without a target
 
 
 def test_a_regression_is_sized_by_its_targets_and_not_by_its_padding():
@@ -168,7 +168,7 @@ def test_a_row_trains_on_its_hardest_try():
         return Edited(torch.cat([tokens, torch.tensor([9] * count)]), positions=[*range(len(tokens)), *[-1] * count])
 
     rules = RuleSet([Rule("paris", Always(), "place", with_a_word, where=lambda x: x == 9)], w.TAGS)
-    net, rule_loss = w.Tagger(), RuleLoss(rules, 1.0, 0.0, on="output")
+    net, rule_loss = w.Tagger(), RuleLoss(rules, 1.0, 0.0, on="output", balanced=False)
     rows = [(x.clamp(max=8), y.clamp(min=0)) for x, y in w.sentences(4)]
     batch, made = first_batch(rules, rows, collate_fn=w.padded, hardest=4)
     with rule_loss.watch(net, batch) as step:

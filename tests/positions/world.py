@@ -150,7 +150,7 @@ class Segmenting(Tagging):
 
 
 def unet_by_hand(net, head, pixels, masks):
-    features, covered = net.trunk(pixels - 0.5), upper_half(pixels[0]) & (masks != 255)
+    features, covered = net.trunk(pixels - 0.5), upper_half(pixels[0]).expand_as(masks)
     both = head(features.movedim(1, -1)), net.out(features).movedim(1, -1)
     rule = sum(mean_of_rows(-(1 - logits.softmax(dim=-1)[..., 1]).log(), covered) for logits in both)
     concept = concept_cost(head, net.trunk(pixels).movedim(1, -1), masks)

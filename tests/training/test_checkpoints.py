@@ -97,8 +97,8 @@ def test_resuming_with_edited_rules_says_what_changed_and_keeps_the_rows_that_fi
 
 
 def test_a_state_from_a_newer_version_is_refused():
-    with pytest.raises(DFDLError, match=r"format version 3.*Upgrade"):
-        plugin().load_state_dict({"version": 3})
+    with pytest.raises(DFDLError, match=r"format version 4.*Upgrade"):
+        plugin().load_state_dict({"version": 4})
 
 
 def test_a_wrapped_stateful_data_module_pickles():

@@ -1,6 +1,7 @@
 """What the data module draws."""
 
 from collections import Counter
+from itertools import count
 
 import lightning.pytorch as L
 import pytest
@@ -18,10 +19,10 @@ def numbered(numbers, label=0, **kwargs):
 
 def counterfactuals(data, rules, epochs=2, **wrap):
     """Return the first input of every training counterfactual, by epoch."""
-    seen = [[] for _ in range(epochs)]
+    seen, runs = [[] for _ in range(epochs)], count()
 
     def forward(module, batch):
-        if module.training:
+        if module.training and next(runs):  # the first is on a real batch, and finds the last layer
             seen[module.current_epoch] += batch[0][:, 0].tolist()
         return module(batch[0])
 

@@ -45,7 +45,7 @@ class Remembers(Plain):
 
 class Centres(Plain):
     def forward(self, x):
-        return self.net(x - x.mean(dim=0))
+        return (logits := self.net(x)) - logits.mean(dim=0)
 
 
 SIZES = []

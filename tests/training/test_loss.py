@@ -21,7 +21,7 @@ def on_head(rules, made, logits, term):
     loss = RuleLoss(rules, on="head")
     loss.concept_head(logits)
     loss.head.weight.data = torch.eye(logits.shape[1], dtype=logits.dtype)
-    return loss.combined(torch.zeros(()), 0.5, made, logits, Reading(logits, None), None)[1][term]
+    return loss.formula(torch.zeros(()), 0.5, made, logits, Reading(logits, None), None)[1][term]
 
 
 def cost(where, then, scores, target=0, **space):

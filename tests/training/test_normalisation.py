@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dfdl import Rule, RuleAugmentDataModule, RuleSet, audit
+from lightning_dfdl import DFDLError, Rule, RuleAugmentDataModule, RuleSet, audit
 from lightning_dfdl.rules import Between
 from tests.training.world import RULES, Net, Plain, assert_same, by_hand, fit, loader, plain_loop, plugin, trainer
 
@@ -121,7 +121,7 @@ def train_synced(rank, folder):
     from lightning_dfdl import RuleLoader, RuleLoss
 
     torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
-    net, rule_loss = normed(norm=SyncedOnCPUs), RuleLoss(RULES, 0.3, 0.4)
+    net, rule_loss = normed(norm=SyncedOnCPUs), RuleLoss(RULES, 0.3, 0.4, balanced=False)
     batches = RuleLoader(loader(batch_size=4, sampler=DistributedSampler(range(24), shuffle=False)), rule_loss)
 
     def averaged(total):
@@ -146,5 +146,5 @@ def test_sync_batch_norm_on_two_ranks_equals_one_process(tmp_path):
 def test_a_scripted_batch_norm_is_out_of_reach_and_says_so():
     net = normed()
     net.trunk = torch.jit.script(net.trunk)
-    with pytest.warns(UserWarning, match="BatchNorm layer runs under TorchScript"):
+    with pytest.raises(DFDLError, match="BatchNorm layer runs under TorchScript"):
         fit(Plain(net), max_steps=1)

@@ -1,6 +1,7 @@
 """Models and steps as people write them either get the right loss, or are caught with the way out."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -183,7 +184,7 @@ class ReversesOnTheDevice(Plain):
 
 
 def test_a_step_that_blends_rows():
-    with pytest.warns(DFDLWarning, match=r"blends.*forward="):
+    with pytest.raises(DFDLError, match=r"blends.*forward="):
         fit(Mixes())
     fit(Mixes(), callback=FORWARD)
 
@@ -219,7 +220,7 @@ def test_a_step_whose_side_effects_would_run_twice(act, name):
 
     module = Acts()
     module.world, module.history = World(), []
-    with pytest.warns(DFDLWarning, match=rf"changes {name} .*forward="):
+    with pytest.raises(DFDLError, match=rf"changes {name} .*forward="):
         fit(module)
     fit(module, callback=FORWARD)
 
@@ -267,3 +268,31 @@ def test_a_module_that_holds_its_own_callback_has_no_side_effect():
     module.callback = plugin()
     trainer(module.callback).fit(module, RuleAugmentDataModule(loader(), RULES))
     assert_same(module.net, by_hand()[0])
+
+
+@pytest.mark.parametrize("measured", [0, 1])
+def test_a_validation_step_may_skip_the_model(measured):
+    class Skips(Plain):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx < measured:
+                self(batch[0])
+
+    module, run = Skips(), trainer(plugin())
+    with nullcontext() if measured else pytest.warns(DFDLWarning, match="does not seem to run the model"):
+        run.fit(module, RuleAugmentDataModule(loader(), RULES, val=loader()))
+    assert_same(module.net, by_hand()[0])
+    assert run.callback_metrics["dfdl/val_adherence"].isnan() != measured
+
+
+def test_a_model_may_attend_across_rows_but_not_blend_them_at_random():
+    class Attends(Plain):
+        def forward(self, x):
+            features = self.net.trunk(x)
+            return self.net.out(features + self.share() * features.flip(0))
+
+    module = Attends()
+    module.share = lambda: 0.5
+    fit(module)
+    module.share = lambda: torch.rand(())
+    with pytest.raises(DFDLError, match="blends"):
+        fit(module)

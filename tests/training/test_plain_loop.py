@@ -26,15 +26,15 @@ LEVELS = RuleSet(
     ("rules", "hardest"), [(RULES, 1), (LEVELS, 1), (LEVELS, 3)], ids=["plain", "levels", "hardest"]
 )
 def test_a_plain_loop_gets_the_callbacks_weights(rules, hardest):
-    module, rule_loss = Plain(Net(noisy=True)), RuleLoss(rules, ALPHA, BETA)
-    callback = fit(module, rules=rules, callback={"hardest": hardest}, max_epochs=3)
+    module, rule_loss = Plain(Net(noisy=True)), RuleLoss(rules, ALPHA, BETA, steps=9)
+    callback = fit(module, rules=rules, callback={"hardest": hardest, "balanced": True}, max_epochs=3)
     assert_same(plain_loop(Net(noisy=True), RuleLoader(loader(), rule_loss, hardest=hardest), rule_loss, 3), module.net)
     assert_same(rule_loss.head, callback.head)
     assert rule_loss.weights == pytest.approx(callback.weights)
 
 
 def test_fabric_with_its_own_loader():
-    fabric, net, rule_loss = Fabric(accelerator="cpu"), Net(), RuleLoss(RULES, ALPHA, BETA, layer="out")
+    fabric, net, rule_loss = Fabric(accelerator="cpu"), Net(), RuleLoss(RULES, ALPHA, BETA, layer="out", balanced=False)
     wrapped, optimizer = fabric.setup(net, sgd(net))
     plain_loop(
         wrapped,
@@ -48,7 +48,7 @@ def test_fabric_with_its_own_loader():
 
 
 def test_ready_batches_which_the_callback_refuses_and_points_here():
-    ready, rule_loss = DataLoader(list(loader()), batch_size=None), RuleLoss(RULES, ALPHA, BETA)
+    ready, rule_loss = DataLoader(list(loader()), batch_size=None), RuleLoss(RULES, ALPHA, BETA, balanced=False)
     with pytest.raises(DFDLError, match="RuleLoader and RuleLoss"):
         fit(Plain(), ready)
     assert_same(plain_loop(Net(), RuleLoader(ready, rule_loss), rule_loss), by_hand()[0])

@@ -513,7 +513,7 @@ trainer:
   logger: {class_path: lightning.pytorch.loggers.CSVLogger, init_args: {save_dir: logs}}
   callbacks:
     - class_path: lightning_dfdl.DomainFaithfulCallback
-      init_args: {rules: *rules, alpha: 0.3, beta: 0.4}
+      init_args: {rules: *rules, alpha: 0.3, beta: 0.4, balanced: false}
 """
     )
     monkeypatch.setattr("sys.argv", ["main.py", "fit", "--config", str(config)])
@@ -527,3 +527,20 @@ class Configured(Plain):
 
 def the_rules() -> type(RULES):
     return RULES
+
+
+class Remembered(L.LightningDataModule):
+    def __init__(self, batch_size: int = 32, seed: int = 42):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def test_a_data_module_keeps_its_hyperparameters_under_the_cli(monkeypatch):
+    from lightning.pytorch.cli import LightningCLI
+
+    monkeypatch.setattr("sys.argv", ["main.py"])
+    data = {"class_path": f"{__name__}.Remembered", "init_args": {"seed": 7}}
+    arguments = {"data": data, "rules": {"class_path": f"{__name__}.the_rules"}}
+    wrapper = {"class_path": "lightning_dfdl.RuleAugmentDataModule", "init_args": arguments}
+    bare, wrapped = (LightningCLI(Configured, args={"data": own}, run=False).datamodule for own in (data, wrapper))
+    assert wrapped.hparams == wrapped.hparams_initial == bare.hparams and wrapped.hparams.seed == 7

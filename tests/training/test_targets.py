@@ -32,7 +32,7 @@ from lightning_dfdl.rules import (
     Unchanged,
 )
 from lightning_dfdl.training.reports import Validated as Figures
-from lightning_dfdl.training.reports import report_targets
+from lightning_dfdl.training.reports import report
 from tests.devices.stand_in import on_stand_in
 from tests.training import test_setups as setups
 from tests.training.world import (
@@ -381,17 +381,17 @@ def closing(caplog, trained, validated=None, weight=1.0):
     with caplog.at_level(logging.INFO), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         logging.getLogger("lightning.pytorch.dfdl").addHandler(caplog.handler)
-        report_targets(loss, validated and Figures(*(np.array([value]) for value in validated)))
+        report(loss, validated and Figures(*(np.array([value]) for value in validated)))
         logging.getLogger("lightning.pytorch.dfdl").removeHandler(caplog.handler)
-    return " ".join([*dict.fromkeys(caplog.messages), *(str(warning.message) for warning in caught)])
+    return "\n".join([*dict.fromkeys(caplog.messages), *(str(warning.message) for warning in caught), ""])
 
 
 @pytest.mark.parametrize(
     ("figures", "words"),
     [
-        ((0.99, (0.996, 500)), "The target was reached in the last validation by rule 'high'."),
-        ((0.999,), "reached on recent training rows by rule 'high'. Too few validation rows"),
-        ((0.999, (1.0, 20)), "reached on recent training rows by rule 'high'. Too few validation rows"),
+        ((0.99, (0.996, 500)), "high  must   99%          99.6% of 500 rows  reached its target\n"),
+        ((0.999,), "reached its target in training: audit it on held-out rows"),
+        ((0.999, (1.0, 20)), "reached its target in training: audit it on held-out rows"),
         ((0.9, (1.0, 20)), "100% of 20 validation rows and 90% in training, for a target of 99.5%. Its weight was"),
         ((0.999, (0.9949, 10_000)), "99.4% of 10,000 validation rows and 99.9% in training"),
         ((0.999, (0.95, 20)), "try hardest=8"),
@@ -402,7 +402,9 @@ def closing(caplog, trained, validated=None, weight=1.0):
 def test_the_closing_report(caplog, figures, words):
     said = closing(caplog, *figures)
     assert words in said
-    assert ("was reached" in said) != ("did not reach" in said and "Only a Guard" in said)
+    assert ("reached its" in said) != all(
+        part in said for part in ("rests on the guard", "did not reach", "Only a Guard")
+    )
 
 
 def test_a_run_that_misses_a_target_ends_with_its_last_validation():

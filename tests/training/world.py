@@ -96,7 +96,7 @@ def trainer(*callbacks, namespace=L, **kwargs):
 
 
 def plugin(rules=RULES, **kwargs):
-    return DomainFaithfulCallback(rules, **{"alpha": ALPHA, "beta": BETA, **kwargs})
+    return DomainFaithfulCallback(rules, **{"alpha": ALPHA, "beta": BETA, "balanced": False, **kwargs})
 
 
 def fit(module, data=None, *, rules=RULES, callback=None, wrap=None, **kwargs):

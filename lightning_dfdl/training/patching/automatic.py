@@ -1,7 +1,7 @@
 """Putting the composed loss in place of the one that ``training_step`` returns."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from lightning_dfdl.core.containers import cloned, shallow
 from lightning_dfdl.core.fusing import obstacle, state_of
 from lightning_dfdl.core.hooks import patched
 from lightning_dfdl.core.loss import RuleLoss, sum_over_ranks
-from lightning_dfdl.core.step import RuleStep, Watcher
+from lightning_dfdl.core.step import RuleStep
 from lightning_dfdl.errors import SetupError, log
 from lightning_dfdl.training.patching.internals import (
     automatic_loop,
@@ -21,7 +21,7 @@ from lightning_dfdl.training.patching.internals import (
 )
 from lightning_dfdl.training.patching.loaders import Outbox, members_of
 from lightning_dfdl.training.patching.moved_pixels import watching_pixels
-from lightning_dfdl.training.patching.probes import check_rows_stay, noticing_side_effects, without_dropout
+from lightning_dfdl.training.patching.probes import check_rows_stay, refusing_side_effects, without_dropout
 from lightning_dfdl.training.patching.shadows import shadowed
 from lightning_dfdl.training.patching.steps import Access, Step, WrappedStep
 
@@ -37,8 +37,9 @@ class TrainingStep(WrappedStep):
 
     def __init__(self, trainer: Any, module: Any, outbox: Outbox, loss: RuleLoss, access: Access) -> None:
         super().__init__(trainer, module, outbox, access)
-        self.loss, self.watcher = loss, Watcher(loss, module, replays=access.replays, call=access.call)
-        self.watcher.alone = trainer.world_size == 1
+        self.loss, self.watcher = loss, loss.watcher(module, replays=access.replays, call=access.call)
+        self.watcher.alone = loss.balance.alone = trainer.world_size == 1
+        self.watcher.placed = True
         self._alpha, self._first = 0.0, True
         self._loss_scale: Tensor | None = None
         self._hooked: set[Any] = set()
@@ -48,9 +49,11 @@ class TrainingStep(WrappedStep):
         self._terms: dict[str, Tensor] = {}
         self.last_rows: tuple[Tensor, Any] | None = None
 
-    def install(self, stack: ExitStack) -> None:
-        super().install(stack)
+    def install(self, stack: ExitStack, first: WrappedStep | None) -> None:
+        super().install(stack, first)
         stack.enter_context(self._hooks)
+        if isinstance(first, TrainingStep):
+            self.watcher.statistics = first.watcher.statistics
 
     def claim(self, batch: Any) -> None:
         super().claim(batch)
@@ -95,6 +98,9 @@ class TrainingStep(WrappedStep):
                     self._hooks.callback(handle.remove)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._loss_scale = None if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
+        if self._first:
+            self.loss.steps = trainer.estimated_stepping_batches
+        self.loss.updates = trainer.global_step
         self._alpha, self.watcher.wrapper = self.loss.alpha_at(trainer.global_step), trainer.strategy.model
         return self.claimed is not None and self.claimed.made is not None and self._alpha > 0
 
@@ -103,13 +109,9 @@ class TrainingStep(WrappedStep):
         assert self.prepared is not None and self.prepared.made is not None
         made, predict = self.prepared.made, self.predictor(replay)
         noticing = self._first and self.access.replays
-        with noticing_side_effects(self.module, type(self.module).training_step) if noticing else nullcontext():
+        with refusing_side_effects(self.module, type(self.module).training_step) if noticing else nullcontext():
             probes = self._first and made.size > 1 and (self.access.replays or self._has_transfer_hooks)
-            with (
-                patched(watched, "probe", partial(self._probe, watched, predict, made.size))
-                if probes
-                else nullcontext()
-            ):
+            with patched(watched, "probe", partial(self._probe, watched, made.size)) if probes else nullcontext():
                 total = watched.total(loss, made, predict, alpha=self._alpha)
         if watched.real is not None and watched.real.scores.space.regression and made.size > 1 and not made.positions:
             self.last_rows = (
@@ -119,16 +121,14 @@ class TrainingStep(WrappedStep):
         self._keep(watched.terms)
         return total
 
-    def _probe(self, watched: RuleStep, predict: Step, rows: int) -> None:
+    def _probe(self, watched: RuleStep, rows: int) -> None:
         def scores_of(batch: Any) -> Tensor:
-            return watched.aside(self.transferred(batch, noisy=False), watched.shape, predict).scores.values.detach()
+            return watched.aside(self.transferred(batch, noisy=False), watched.shape).scores.values.detach()
 
         batch, self._untouched = self._untouched, None
         run = watching_pixels(scores_of, self.module) if isinstance(watched.shape, tuple) else scores_of
         with without_dropout(self.module):
-            self.rows_are_independent = check_rows_stay(
-                run, batch, rows, self.module.device, replays=self.access.replays
-            )
+            self.rows_are_independent = check_rows_stay(run, batch, rows, self.module, replays=self.access.replays)
 
     def _keep(self, terms: dict[str, Tensor]) -> None:
         self._terms = {name: value.detach() for name, value in terms.items()}
@@ -140,7 +140,7 @@ class TrainingStep(WrappedStep):
         loss, unreached = self.loss, self._terms["task_loss"].new_zeros(())
         used = {"head_loss": loss.has_head and loss.on != "output", "output_loss": loss.on != "head"}
         shown = {name: unreached for name in used if used[name] and loss.trains_on_counterfactuals} | self._terms
-        return {f"dfdl/{name}": value for name, value in shown.items()}
+        return {f"{self.access.prefix}/{name}": value for name, value in shown.items()}
 
     def unlogged(self) -> dict[str, Tensor]:
         """Hand over the latest step's terms, once. ``module.log`` would slow every later step of a small model."""
@@ -153,9 +153,10 @@ class AutomaticStep(TrainingStep):
 
     _users_loss: Tensor | None = None
     _fuses = False
+    team: list["AutomaticStep"]  # type: ignore[assignment]
 
-    def install(self, stack: ExitStack) -> None:
-        super().install(stack)
+    def patch(self, stack: ExitStack) -> None:
+        super().patch(stack)
         loop = automatic_loop(self.trainer)
         optimize = loop.run
 
@@ -167,7 +168,8 @@ class AutomaticStep(TrainingStep):
                 return outputs
             finally:
                 self._users_loss = None
-                self.watcher.finish()
+                for member in self.team:
+                    member.watcher.finish()
 
         stack.enter_context(shadowed(loop, "run", run))
 
@@ -176,25 +178,36 @@ class AutomaticStep(TrainingStep):
             self.loss.concept_head.zero_grad()
         return super().begin()
 
-    def run(self, step: Step, batch: Any) -> Any:
+    @contextmanager
+    def watching(self, step: Step, batch: Any) -> Iterator[Step]:
         assert self.prepared is not None and self.prepared.made is not None
-        made, deciding = self.prepared.made, self.access.fused and self._first
-        state = state_of(self.module) if deciding else []
+        made, first = self.prepared.made, self.team[0]
+        state, first._users_loss = state_of(self.module) if self.access.fused and self._first else None, None
+
+        def with_rules(result: Any) -> Any:
+            loss = result.get("loss") if isinstance(result, Mapping) else result
+            if not isinstance(loss, Tensor):
+                return result
+            if first._users_loss is None:
+                first._users_loss = loss.detach()
+            else:  # it holds another head's rules already, which must not count towards its size
+                loss = loss - loss.detach() + first._users_loss
+            total = self.total(watched, loss, step)
+            if state is not None:
+                self._decide_on_fusing(obstacle(self.watcher.tracer, watched.calls, made.size, state, self.module))
+            return {**result, "loss": total} if isinstance(result, Mapping) else total
+
         with (
             self.watcher.step(shallow(batch)) as watched,
             watched.taking_along(made, step, self.module.device) if self._fuses else nullcontext(),
         ):
-            result = step(batch)
-        loss = result.get("loss") if isinstance(result, Mapping) else result
-        if not isinstance(loss, Tensor):
-            return result
-        self._users_loss = loss.detach()
-        total = self.total(watched, loss, step)
-        if deciding:
-            reason = obstacle(self.watcher.tracer, watched.calls, made.size, state, self.module)
-            if not self.watcher.alone and not isinstance(self.watcher.wrapper, nn.parallel.DistributedDataParallel):
-                reason = "a sharded model has to run equally often on every rank"
-            self._fuses = reason is None and self.rows_are_independent
-            if not self._fuses:
-                log.info("fused=True is not used, since %s.", reason or "its rows were not seen to be independent")
-        return {**result, "loss": total} if isinstance(result, Mapping) else total
+            yield with_rules
+
+    def _decide_on_fusing(self, reason: str | None) -> None:
+        if not self.watcher.alone and not isinstance(self.watcher.wrapper, nn.parallel.DistributedDataParallel):
+            reason = "a sharded model has to run equally often on every rank"
+        if len(self.team) > 1:
+            reason = "each callback has counterfactuals of its own"
+        self._fuses = reason is None and self.rows_are_independent and self.loss.trains_on_counterfactuals
+        if not self._fuses:
+            log.info("fused=True is not used, since %s.", reason or "its rows were not seen to be independent")

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, cast
 
 from lightning_dfdl._namespaces import DATA_MODULES, MODULES, DataModule, namespace_of
+from lightning_dfdl.training.patching.internals import take_own_hyperparameters
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _HOOKS = (
@@ -63,6 +64,7 @@ class Forwarding(DataModule):
         loaders = {"train_dataloader": None if inner or isinstance(data, MODULES) else data, "val_dataloader": val}
         self._dfdl_loaders = {name: loader for name, loader in loaders.items() if loader is not None}
         self._dfdl_asks_module = not inner
+        take_own_hyperparameters(self._dfdl_inner)
         if own_hook(self._dfdl_inner, "state_dict"):
             # Lightning files a data module's state under its class's name, and checkpoints must resume without us.
             object.__setattr__(self, "__class__", _named(cast(type, type(self)), type(data).__qualname__))

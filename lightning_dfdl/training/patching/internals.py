@@ -1,5 +1,6 @@
 """Every use of a private part of Lightning. ``tests/training/test_internals.py`` fails when one moves."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,16 @@ def logs_hyperparameters(trainer: Any) -> bool:
     """Return whether Lightning is about to give the loggers the module's or the data module's hyperparameters."""
     owners = trainer.lightning_module, trainer.datamodule
     return getattr(trainer, "enable_autolog_hparams", True) and any(owner._log_hyperparams for owner in owners)
+
+
+def take_own_hyperparameters(data: Any) -> None:
+    """LightningCLI gives a nested data module the hyperparameters of its wrapper. Its own are among them."""
+    given = own = data.hparams
+    while "_instantiator" in given and "rules" in own and isinstance(inner := own.get("data"), dict):
+        own = {"_class_path": inner.get("class_path"), **inner.get("init_args", {}), **inner.get("dict_kwargs", {})}
+    if own is not given and str(own["_class_path"]).rpartition(".")[2] == type(data).__name__:
+        own["_instantiator"] = given["_instantiator"]
+        data._hparams, data._hparams_initial = type(given)(own), type(given)(copy.deepcopy(own))
 
 
 def automatic_loop(trainer: Any) -> Any:

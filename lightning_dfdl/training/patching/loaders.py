@@ -24,7 +24,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self.counts = DrawCounts()
-        self.iterators: weakref.WeakSet[_Unpacking] = weakref.WeakSet()
+        self.iterators: weakref.WeakKeyDictionary[_Unpacking, int] = weakref.WeakKeyDictionary()
         self.loaders: weakref.WeakSet[CarryingLoader] = weakref.WeakSet()
         self._last_claimed: _Unpacking | None = None  # a cycling CombinedLoader may let go of it one batch early
 
@@ -33,8 +33,8 @@ class Outbox:
 
     def claim(self, batch: Any) -> Prepared | None:
         """Return what was set aside for a batch, or for one part of a combined batch."""
-        for iterator in self.iterators:
-            for prepared in list(iterator.recent)[::-1]:
+        for iterator, place in self.iterators.items():
+            for prepared in [each[place] for each in iterator.recent][::-1]:
                 if prepared.batch is batch:
                     self._last_claimed = iterator
                     return prepared
@@ -70,12 +70,13 @@ def _in_place_of(real: Any, combined: Any) -> Callable[[Any], Any]:
 
 
 class _Unpacking:
-    recent: deque[Prepared]
+    recent: deque[list[Prepared]]
 
-    def __init__(self, batches: Iterator[Prepared], outbox: Outbox) -> None:
+    def __init__(self, batches: Iterator[list[Prepared]], outboxes: list[Outbox]) -> None:
         self._batches = batches
         self.recent = deque(maxlen=2)  # Lightning reads at most one batch ahead
-        outbox.iterators.add(self)
+        for place, outbox in enumerate(outboxes):
+            outbox.iterators[self] = place
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # as Lightning pickles a DataLoader's own iterator
@@ -85,7 +86,7 @@ class _Unpacking:
 
     def __next__(self) -> Any:
         self.recent.append(next(self._batches))
-        return self.recent[-1].batch
+        return self.recent[-1][0].batch
 
 
 @dataclass
@@ -101,10 +102,10 @@ class Link:
 class CarryingLoader(DataLoader[Any]):
     """Has the user's data set, collate function and settings, and yields their batches.
 
-    Lightning copies a loader by its arguments, which is why the link is one, under the same name.
+    Lightning copies a loader by its arguments, which is why the links, one for each wrapper, are one of them.
     """
 
-    def __init__(self, *args: Any, dfdl: Link, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, dfdl: list[Link], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.dfdl = dfdl
         self.passes: Passes | None = None
@@ -112,15 +113,19 @@ class CarryingLoader(DataLoader[Any]):
     @classmethod
     def like(cls, loader: DataLoader[Any], link: Link) -> "CarryingLoader":
         """Copy a loader."""
-        return cls(loader.dataset, collate_fn=loader.collate_fn, dfdl=link, **settings_of(loader))
+        links = [*getattr(loader, "dfdl", ()), link]
+        return cls(loader.dataset, collate_fn=loader.collate_fn, dfdl=links, **settings_of(loader))
 
     def __iter__(self) -> Any:
-        link = self.dfdl
-        link.maker.collate = self.collate_fn  # a callback may have put in another
-        if self.passes is None:
-            self.passes = Passes(self, link.maker, link.rank)
+        links = self.dfdl
+        for link in links:
+            link.maker.collate = self.collate_fn  # a callback may have put in another
+            link.maker.start(*link.clock())
             link.outbox.loaders.add(self)
-        return _Unpacking(self.passes.start(*link.clock(), link.outbox.counts), link.outbox)
+        if self.passes is None:
+            self.passes = Passes(self, [link.maker for link in links], links[0].rank)
+        outboxes = [link.outbox for link in links]
+        return _Unpacking(self.passes.start([outbox.counts for outbox in outboxes]), outboxes)
 
 
 def replace_one(loaders: Any, key: int | str | None, replace: Callable[[Any], Any], *, strict: bool) -> Any:

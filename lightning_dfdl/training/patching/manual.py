@@ -2,7 +2,8 @@
 
 import dis
 import inspect
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -101,7 +102,8 @@ class ManualStep(TrainingStep):
         ]
         return sum(not used.isdisjoint(parameters) for parameters in owned) > 1
 
-    def run(self, step: Step, batch: Any) -> Any:
+    @contextmanager
+    def watching(self, step: Step, batch: Any) -> Iterator[Step]:
         backward = self.module.manual_backward
         count, composed_in_closure, chosen = 0, False, 0
 
@@ -126,13 +128,12 @@ class ManualStep(TrainingStep):
             patched(self.module, "manual_backward", manual_backward),
             patched(self, "_in_step", True),
         ):
-            result = step(batch)
+            yield lambda result: result
         if self.trainer.is_last_batch and 0 < self._most_backwards <= (self._backward or 0):
             raise SetupError(
                 f"backward={self._backward}, but no step made more than {self._most_backwards} manual_backward "
                 "call(s), so the rules were never applied. Count the calls from 0."
             )
-        return result
 
     def _replay(self, step: Step) -> Step:
         """Return the step with its optimization muted, and with the calls before the chosen backward forgotten."""

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_dfdl.core.containers import cloned, leaves
-from lightning_dfdl.core.hooks import has_compiled_parts, is_compiled
 from lightning_dfdl.errors import DFDLWarning
+from lightning_dfdl.training.patching.probes import first_layers_input
 
 _LEAST_LIKENESS = 0.2  # other colours, noise and blur leave far more, and a flip or a shift about none
 
@@ -23,26 +22,21 @@ def _edges(images: Tensor) -> Tensor:
 
 def watching_pixels(scores_of: Callable[[Any], Tensor], model: nn.Module) -> Callable[[Any], Tensor]:
     """Return ``scores_of``, which now warns once if the first layer sees the images' edges elsewhere."""
-    warned = is_compiled(model) or has_compiled_parts(model)
+    warned = False
 
     def watched(batch: Any) -> Tensor:
         nonlocal warned
         given = [leaf for leaf in leaves(cloned(batch)) if isinstance(leaf, Tensor) and leaf.ndim > 3]
-        seen: list[Tensor] = []
-
-        def note(module: nn.Module, args: tuple[Any, ...]) -> None:
-            if not seen and args and isinstance(args[0], Tensor):
-                seen.append(args[0])
-
-        trained = [part for part in model.modules() if any(True for _ in part.parameters(recurse=False))]
-        with ExitStack() as hooks:
-            for part in trained if given and not warned else ():
-                hooks.enter_context(part.register_forward_pre_hook(note))
+        with first_layers_input(model) as seen:
             scores = scores_of(batch)
         alike = [_edges(images) for images in given if seen and images.shape == seen[0].shape]
-        if alike and all(
-            ((F.cosine_similarity(edges, _edges(seen[0])).abs() < _LEAST_LIKENESS) & edges.any(dim=1)).any()
-            for edges in alike
+        if (
+            alike
+            and not warned
+            and all(
+                ((F.cosine_similarity(edges, _edges(seen[0])).abs() < _LEAST_LIKENESS) & edges.any(dim=1)).any()
+                for edges in alike
+            )
         ):
             warned = True
             warnings.warn(

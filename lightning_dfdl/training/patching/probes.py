@@ -2,7 +2,6 @@
 
 import inspect
 import random
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl.core.containers import has_rows, zipped
-from lightning_dfdl.core.hooks import patched, uncompiled
+from lightning_dfdl.core.hooks import has_compiled_parts, patched, uncompiled
 from lightning_dfdl.core.isolation import own_randomness
-from lightning_dfdl.errors import DFDLWarning, SetupError
+from lightning_dfdl.errors import SetupError
 
 _FORWARD = "Pass forward=lambda module, batch: ..., which runs just the model, to DomainFaithfulCallback."
 _MOST_MEMBERS = 100
@@ -43,16 +42,32 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def check_rows_stay(
-    scores_of: Callable[[Any], Tensor], batch: Any, rows: int, device: torch.device, *, replays: bool
-) -> bool:
+@contextmanager
+def first_layers_input(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Yield a list that gets the first tensor which a layer with parameters reads in the block."""
+    seen: list[Tensor] = []
+
+    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not seen and args and isinstance(args[0], Tensor):
+            seen.append(args[0].detach())
+
+    with ExitStack() as hooks:
+        for part in () if has_compiled_parts(model) else model.modules():
+            if not isinstance(part, torch.jit.ScriptModule) and any(True for _ in part.parameters(recurse=False)):
+                hooks.enter_context(part.register_forward_pre_hook(note))
+        yield seen
+
+
+def check_rows_stay(scores_of: Callable[[Any], Tensor], batch: Any, rows: int, model: Any, *, replays: bool) -> bool:
     """Replace a batch's first row by its last, and return whether that row's outputs change, and no others.
 
+    A model may attend across rows. But rows that are blended before its first layer, or at random, are refused.
     All ranks run the model equally often.
     """
+    device = model.device
     by_row = set(map(id, _by_row(batch, rows)))
 
-    def with_first(row: int) -> Tensor:
+    def with_first(row: int) -> list[Tensor]:
         def edited(found: list[Any]) -> Any:
             leaf = found[0]
             if isinstance(leaf, Tensor):
@@ -61,31 +76,43 @@ def check_rows_stay(
                 return leaf
             return leaf[[row, *range(1, rows)]] if isinstance(leaf, np.ndarray) else leaf[row : row + 1] + leaf[1:]
 
-        return scores_of(zipped(edited, [batch]))
+        with first_layers_input(model) as seen:
+            scores = scores_of(zipped(edited, [batch]))
+        dense = [own.float() for own in seen if has_rows(own, rows) and own.layout == torch.strided]
+        return [scores, *(dense or [scores.new_zeros(rows)])]
 
-    def differing(first: Tensor, second: Tensor) -> Tensor:
-        tolerance = 1e-3 * first.nan_to_num(neginf=0).abs().mean() + 1e-6
-        return ((first - second).abs().flatten(1) > tolerance).any(dim=1).cpu()
+    def differing(first: list[Tensor], second: list[Tensor]) -> Tensor:
+        """Return (2, rows): where the outputs differ, and where the first layer's inputs do."""
+        found = torch.zeros(2, rows, dtype=torch.bool)
+        for own, one, other in zip(found, first, second, strict=True):
+            if one.shape == other.shape:
+                tolerance = 1e-3 * one.nan_to_num(neginf=0).abs().mean() + 1e-6
+                own |= ((one - other).abs().reshape(rows, -1) > tolerance).any(dim=1).cpu()
+        return found
 
-    changed, noisy = torch.zeros(rows, dtype=torch.bool), False
+    changed, noisy, plains = torch.zeros(2, rows, dtype=torch.bool), False, []
     with own_randomness(device):
         for trial in range(_TRIALS):
-            plain = with_first(0)
+            plains.append(plain := with_first(0))
             with suppress(Exception):  # the model may refuse such a batch, as one whose lengths are not sorted
                 changed |= differing(plain, with_first(rows - 1))
             noisy = noisy or (trial == 0 and bool(differing(plain, with_first(0)).any()))  # a generator of its own
             random.getrandbits(4096), np.random.random(97), torch.rand(97), torch.rand(97, device=device)
-    if noisy or not changed[1:].any():
-        return not noisy and bool(changed[0])
+    outputs, inputs = changed
+    if noisy or not outputs[1:].any():
+        return not noisy and bool(outputs[0])
     remedy = _FORWARD if replays else "Make forward= and the batch-transfer hooks keep each row in its place."
-    if not changed[0]:
+    if not outputs[0]:
         raise SetupError(f"The step moves the rows of a batch, so rules would be applied to the wrong ones. {remedy}")
-    warnings.warn(
-        "One row of a batch changes the outputs for others, so the step blends or sorts rows, as Mixup does, and rules "
-        f"are applied to the wrong inputs. {remedy} A model that itself attends across rows needs no change.",
-        DFDLWarning,
-        stacklevel=2,
+    at_random = any(
+        outputs_differ.any() and not inputs_differ.any()
+        for outputs_differ, inputs_differ in (differing(plains[0], other) for other in plains[1:])
     )
+    if inputs[1:].any() or (at_random and replays):
+        raise SetupError(
+            "One row of a batch changes the outputs for others, so the step blends or sorts rows, as Mixup does, and "
+            f"rules would be applied to the wrong inputs. {remedy} Mixup in the collate function needs no change."
+        )
     return False
 
 
@@ -122,14 +149,12 @@ def _world(module: nn.Module, step: Callable[..., Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def noticing_side_effects(module: nn.Module, step: Callable[..., Any]) -> Iterator[None]:
-    """Warn if the replays in a block change what the module holds, or a variable that its step names."""
+def refusing_side_effects(module: nn.Module, step: Callable[..., Any]) -> Iterator[None]:
+    """Refuse a step if its replays in a block change what the module holds, or a variable that its step names."""
     before = _world(module, step)
     yield
     if changed := [name for name, value in _world(module, step).items() if before.get(name) != value]:
-        warnings.warn(
+        raise SetupError(
             f"training_step changes {changed[0]} before the model returns, and rules replay the step on "
-            f"counterfactuals, so that happens more than once a batch. {_FORWARD}",
-            DFDLWarning,
-            stacklevel=2,
+            f"counterfactuals, so that would happen more than once a batch. {_FORWARD}"
         )

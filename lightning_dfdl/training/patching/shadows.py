@@ -19,6 +19,11 @@ class _Shadow(partial[Any]):
         return partial, (self.__wrapped__,)
 
 
+def unshadowed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method as it was before any such patch."""
+    return unshadowed(function.__wrapped__) if isinstance(function, _Shadow) else function
+
+
 def shadowed(owner: object, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
     """Stand in for a method of one instance, with its signature, for the length of a block."""
     return patched(owner, name, update_wrapper(_Shadow(function), getattr(owner, name), updated=()))

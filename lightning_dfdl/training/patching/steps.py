@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from lightning_dfdl.data.batches import Prepared
 from lightning_dfdl.training.patching.forwarding import TRANSFER_HOOKS, own_hook
 from lightning_dfdl.training.patching.internals import transfer
 from lightning_dfdl.training.patching.loaders import Outbox
-from lightning_dfdl.training.patching.shadows import shadowed
+from lightning_dfdl.training.patching.shadows import shadowed, unshadowed
 
 Step = Callable[..., Any]
 
@@ -28,6 +28,7 @@ class Access:
     call: int | None
     backward: int | None
     fused: bool
+    prefix: str = "dfdl"  # of all that is logged
 
     @property
     def replays(self) -> bool:
@@ -40,49 +41,62 @@ class WrappedStep(ABC):
 
     The added work so runs inside DDP's forward and autocast. Between steps the module is the user's own, and can be
     pickled or copied. None of this hangs on callback hooks, since the Tuner swaps callbacks out.
+
+    Attributes:
+        team: The steps of all callbacks, where each of a model's heads has one. They share one run of the user's step.
     """
 
     name: str
 
     def __init__(self, trainer: Any, module: Any, outbox: Outbox, access: Access) -> None:
         self.trainer, self.module, self._outbox, self.access = trainer, module, outbox, access
-        self._convert = trainer.precision_plugin.convert_input
+        self._convert = unshadowed(trainer.precision_plugin.convert_input)
         self.claimed: Prepared | None = None
         self.prepared: Prepared | None = None  # the same on the device. LBFGS runs one batch several times
-        self._loader_number = 0
+        self._loader_number, self.team = 0, [self]
         self._has_transfer_hooks = any(
             own_hook(owner, name) for owner in (module, trainer.datamodule) for name in TRANSFER_HOOKS
         )
 
-    def install(self, stack: ExitStack) -> None:
-        """Patch the strategy until the stack closes."""
-        strategy = self.trainer.strategy
-        call_step = getattr(strategy, self.name)
+    def install(self, stack: ExitStack, first: "WrappedStep | None") -> None:
+        """Take part until the stack closes. Only the ``first`` of a team patches the trainer."""
+        stack.callback(self._outbox.close)
+        if first is None:
+            self.patch(stack)
+        else:
+            self.team = first.team
+            self.team.append(self)
 
-        started = False
+    def patch(self, stack: ExitStack) -> None:
+        """Patch the strategy until the stack closes."""
+        strategy, started = self.trainer.strategy, False
+        call_step = getattr(strategy, self.name)
 
         def strategy_step(*args: Any) -> Any:
             nonlocal started
             if not started:  # only now has configure_model run
                 started = True
                 stack.enter_context(compiler_heeding_hooks(self.module))
-            if not self.begin():
+            if not (active := [member for member in self.team if member.begin()]):
                 return call_step(*args)
-            assert self.claimed is not None and self.claimed.made is not None
-            if self.prepared is None:
-                self._loader_number = args[2] if len(args) > 2 else 0
-                self.prepared = self.claimed._replace(made=self.claimed.made.map(self.transferred))
+            for member in active:
+                member._prepare(args[2] if len(args) > 2 else 0)
             users_step = getattr(self.module, self.name)
 
             def step(batch: Any, *rest: Any) -> Any:
                 with patched(self.module, self.name, users_step):
-                    return self.run(lambda given: users_step(given, *rest), batch)
+                    return _run(active, lambda given: users_step(given, *rest), batch)
 
             with patched(self.module, self.name, step):
                 return call_step(*args)
 
         stack.enter_context(shadowed(strategy, self.name, strategy_step))
-        stack.callback(self._outbox.close)
+
+    def _prepare(self, loader_number: int) -> None:
+        assert self.claimed is not None and self.claimed.made is not None
+        if self.prepared is None:
+            self._loader_number = loader_number
+            self.prepared = self.claimed._replace(made=self.claimed.made.map(self.transferred))
 
     def claim(self, batch: Any) -> None:
         """Take the counterfactuals of a batch that has just left the loader."""
@@ -109,5 +123,14 @@ class WrappedStep(ABC):
         """Return whether there is anything to add to this step."""
 
     @abstractmethod
-    def run(self, step: Step, batch: Any) -> Any:
-        """Run the user's step, and do the added work."""
+    def watching(self, step: Step, batch: Any) -> AbstractContextManager[Step]:
+        """Watch the user's step run in a block. Yield what does the added work afterwards, given the step's result."""
+
+
+def _run(team: list[WrappedStep], step: Step, batch: Any) -> Any:
+    with ExitStack() as stack:
+        added = [stack.enter_context(member.watching(step, batch)) for member in team]
+        result = step(batch)
+    for add in added:
+        result = add(result)
+    return result

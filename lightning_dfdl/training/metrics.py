@@ -1,5 +1,0 @@
-"""The released home of ``RuleAdherence``."""
-
-from lightning_dfdl.core.metric import RuleAdherence
-
-__all__ = ["RuleAdherence"]
