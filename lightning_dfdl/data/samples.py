@@ -28,7 +28,8 @@ def like(old: Any, new: Any) -> Any:
 
 
 def _tensors_in(batch: Any, depth: int = 2) -> list[torch.Tensor]:
-    members = batch.values() if hasattr(batch, "keys") else batch if isinstance(batch, list | tuple) else ()
+    keyed = hasattr(batch, "keys") and callable(getattr(batch, "values", None))  # those of a DataFrame are an array
+    members = batch.values() if keyed else batch if isinstance(batch, list | tuple) else ()
     found = [batch] if isinstance(batch, torch.Tensor) else []
     return found + [tensor for member in (members if depth else ()) for tensor in _tensors_in(member, depth - 1)]
 

@@ -29,7 +29,7 @@ from lightning_dfdl.errors import DFDLError, DFDLWarning, SetupError, log
 from lightning_dfdl.frames import Frame
 from lightning_dfdl.frames.frame import Matrix
 from lightning_dfdl.frames.records import as_array, checksum, copied, same
-from lightning_dfdl.predicting.encoding import encoded
+from lightning_dfdl.predicting.predictors import encoded_rows
 from lightning_dfdl.reporting.terminal import progress_bar
 from lightning_dfdl.rules.binding import named_rows
 from lightning_dfdl.rules.predictions import Bools, Ints
@@ -317,7 +317,7 @@ class Source:
         """Return the model inputs of new rows. ``encode_batch`` runs once."""
         form = self.samples
         if form.encode_batch is not None:
-            return encoded(form.encode_batch, frame.native(), len(frame))
+            return encoded_rows(form.encode_batch, frame)
         return frame.records() if form.encode is None else [form.encode(copied(own)) for own in frame.records()]
 
     def counterfactuals(self, tries: Tries) -> list[Counterfactual]:

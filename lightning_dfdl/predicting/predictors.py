@@ -77,11 +77,19 @@ def as_fitted(fitted: object, frame: Frame) -> Any:
     if absent := [name for name in names if name not in table.columns]:
         if absent[0] == "Column_0":  # LightGBM's name for the first column of an array
             return table
+        first = fitted.steps[0][1] if hasattr(fitted, "steps") else fitted
+        if hasattr(first, "transformers_"):  # a ColumnTransformer needs no column that it drops, such as the target
+            return table
         raise DataError(
             f"The model was fitted on a column {absent[0]!r}, which the table lacks. "
             f"{suggest(absent[0], table.columns)}"
         )
     return table[list(names)]
+
+
+def encoded_rows(encoder: Any, frame: Frame) -> Any:
+    """Return the model inputs of some rows, by a fitted transformer or a function of a table."""
+    return encoded(encoder, as_fitted(encoder, frame) if hasattr(encoder, "transform") else frame.native(), len(frame))
 
 
 class Predictor:
@@ -101,8 +109,7 @@ class Predictor:
         """Return what the model is called on."""
         if self.encoder is None:
             return frame.native()
-        table = as_fitted(self.encoder, frame) if hasattr(self.encoder, "transform") else frame.native()
-        return encoded(self.encoder, table, len(frame))
+        return encoded_rows(self.encoder, frame)
 
     def seen(self, frame: Frame) -> Sequence[Any]:
         """Return what of each row reaches the model, as far as that can be known."""

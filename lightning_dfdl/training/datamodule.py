@@ -1,7 +1,7 @@
 """The data module that adds counterfactuals to the user's data."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_dfdl._namespaces import OwnsLoaders
 from lightning_dfdl.core.loss import RuleLoss
 from lightning_dfdl.data.batches import BatchMaker, Settings
+from lightning_dfdl.data.from_table import holds_only_numbers, numbers_in, split_table, table_loader
 from lightning_dfdl.data.loading import check_loader, portable
 from lightning_dfdl.data.mixing import check_mix
 from lightning_dfdl.data.samples import SampleFormat, Selector
@@ -83,6 +84,70 @@ class RuleAugmentDataModule(Forwarding):
         super().__init__(data, val)
         arguments = {"inputs": inputs, "target": target, "encode": encode, "encode_batch": encode_batch}
         self._dfdl = Augmenter(rules, arguments, records, unlabelled, mix, check_count("seed", seed, 0), loader)
+
+    @classmethod
+    def from_table(
+        cls,
+        train: Any,
+        rules: RuleSet,
+        *,
+        target: str | Sequence[str],
+        encode_batch: Any = None,
+        val: Any = None,
+        batch_size: int = 64,
+        num_workers: int = 0,
+        unlabelled: Any = None,
+        mix: float = 0.0,
+        seed: int = 0,
+    ) -> "RuleAugmentDataModule":
+        """Serve a table as shuffled batches of ``(inputs, labels)``. Rules read its raw columns.
+
+        Outside a Trainer, ``train_dataloader()`` and ``val_dataloader()`` are plain loaders, for a model without rules.
+
+        Args:
+            train: A pandas, polars or Arrow table, or the path of a file.
+            rules: The same rules as the callback's.
+            target: The column of labels, which the encoder and the model do not get. It holds the labels' names or
+                their positions, and a batch has positions. A regression's column becomes (rows,) floats. A list
+                names a column for each of several labels or outputs, and becomes (rows, columns) floats.
+            encode_batch: A fitted transformer, or a function, from a table to an array of inputs. Without one, a table
+                of numbers is the inputs as it is, and any other reaches the model as a table.
+            val: The validation table.
+            batch_size: The rows of a batch.
+            num_workers: As for a DataLoader.
+            unlabelled: A table of further rows, which rules without a generator may resample.
+            mix: As for the class.
+            seed: As for the class.
+
+        >>> import pandas as pd
+        >>> from lightning_dfdl.rules import Between, Rule, SetField
+        >>> rules = RuleSet([Rule("minors", Between(high=17, field="age"), "no", SetField("age", 17))], ["yes", "no"])
+        >>> table = pd.DataFrame({"age": [30], "income": [2.5], "granted": ["no"]})
+        >>> next(iter(RuleAugmentDataModule.from_table(table, rules, target="granted").train_dataloader()))
+        [tensor([[30.0000,  2.5000]]), tensor([1])]
+        """
+        check_rules(rules)
+        tables = {"train": train} if val is None else {"train": train, "val": val}
+        parts = {split: split_table(table, rules, target, _SPLITS[split]) for split, table in tables.items()}
+        records = {split: frame for split, (frame, _) in parts.items()}
+        if encode_batch is None and holds_only_numbers(records["train"]):
+            encode_batch = partial(numbers_in, list(records["train"].names))
+        options = {"batch_size": check_count("batch_size", batch_size, 1), "num_workers": num_workers}
+        loaders = {
+            split: table_loader(*part, encode_batch, _SPLITS[split], shuffle=split == "train", **options)
+            for split, part in parts.items()
+        }
+        return cls(
+            loaders["train"],
+            rules,
+            val=loaders.get("val"),
+            records=records,
+            encode=dict if encode_batch is None else None,
+            encode_batch=encode_batch,
+            unlabelled=unlabelled,
+            mix=mix,
+            seed=seed,
+        )
 
     @property
     def dropped_counterfactuals(self) -> dict[str, int]:
