@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import lightning as L
 import numpy as np
@@ -29,11 +29,11 @@ from benchmarks import credit
 from lightning_dfdl import DomainFaithfulCallback, Guard, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
-from recipes.credit import SHEET, Lender
+from recipes.credit import LABELS, SHEET, Lender
 
 TUNING_SEEDS = 100  # settings were chosen on seeds from here on, and on credit's validation rows
 HELD_OUT = 5_000
-Table = pd.DataFrame
+Table: TypeAlias = pd.DataFrame
 Figures = dict[str, Any]
 
 
@@ -156,7 +156,7 @@ def made_up(seed: int) -> Task:
     def make() -> Small:
         return Small(nn.Sequential(nn.Linear(43, 32), nn.ReLU(), nn.Linear(32, 2)), F.cross_entropy, 0.003, 1e-3)
 
-    labels, rules = torch.tensor(truth[:700]).long(), sheet_of(MADE_UP, credit.LABELS, outputs="logits")
+    labels, rules = torch.tensor(truth[:700]).long(), sheet_of(MADE_UP, LABELS, outputs="logits")
     return Task(train, labels, rows[700:], truth[700:], encoder.fit(train), make, 32, MADE_UP, rules)
 
 
@@ -164,7 +164,7 @@ def card_holders(count: int, seed: int, *, more: bool = False) -> Task:
     """The credit recipe's network, with its must on minors and three floors."""
     train, labels = credit.training_rows(count, seed)
     held_out = slice(credit.POOL, credit.POOL + credit.VALIDATED) if seed >= TUNING_SEEDS else slice(-HELD_OUT, None)
-    rules, make = sheet_of(CREDIT, credit.LABELS, more=more, outputs="logits"), partial(Lender, train.shape[1])
+    rules, make = sheet_of(CREDIT, LABELS, more=more, outputs="logits"), partial(Lender, train.shape[1])
     known = train, torch.tensor(labels).float(), *credit.part(held_out)
     return Task(*known, StandardScaler().fit(train), make, 64 if count < 5000 else 512, CREDIT, rules)
 
@@ -276,7 +276,7 @@ def main(
 ) -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    for name in ("lightning.pytorch", "lightning_dfdl"):
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.pytorch.dfdl"):
         logging.getLogger(name).setLevel(logging.ERROR)
     for part in recipe.choose("PARTS", parts, PARTS):
         runs = [(int(count), seed) for count in epochs.split(",") for seed in range(first_seed, first_seed + seeds)]

@@ -88,7 +88,7 @@ class RulesPull(NamedTuple):
         kind, entries = np.nonzero(kinds[:, made.rules])
         served[kind, made.rows[entries]] = 1
         by_kind = to_device(served.repeat(len(gradient) // made.size, axis=1), gradient.device, gradient.dtype)
-        unmatched = to_device(~matched_rows(made, kinds.any(axis=0)), gradient.device, gradient.dtype)
+        unmatched = to_device(~matched_rows(made, kinds[0] | kinds[1]), gradient.device, gradient.dtype)
         return cls(by_kind @ gradient.abs().sum(dim=1), by_kind @ gradient, unmatched)
 
 

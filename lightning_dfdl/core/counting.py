@@ -56,7 +56,7 @@ def other_rows(made: RuleBatch, real: Predictions, space: OutputSpace, speaking:
     kept = (flat.owners < rows) & ~matched_rows(made, speaking)[flat.after]
     scores, labels = real.scores[flat.after[kept]], dense(space, flat.made.targets[kept])
     known = np.isfinite(scores + labels)
-    return np.stack([known, np.where(known, scores, 0), np.where(known, labels, 0)]).sum(axis=1)
+    return np.asarray(np.stack([known, np.where(known, scores, 0), np.where(known, labels, 0)]).sum(axis=1))
 
 
 def _joined(parts: tuple[Predictions, ...]) -> Predictions:

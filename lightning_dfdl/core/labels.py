@@ -43,8 +43,8 @@ def check_labels(rules: RuleSet, made: RuleBatch, pull: Pull | None) -> bool:
     uses_all = real.used is None or bool(real.used.cpu().numpy()[labelled].all())
     if not uses_all and made.positions is not None and rules.compiled.hints.any():
         raise SetupError(
-            "The step's loss leaves some labels out, as a train mask or a shift does, and hints are weighed against all "
-            "of them. Set those labels to -100 in the training data, with each label at the position that predicts it."
+            "The step's loss leaves some labels out, as a train mask or a shift does, and hints are weighed against "
+            "all. Set those labels to -100 in the training data, with each label at the position that predicts it."
         )
     return uses_all
 

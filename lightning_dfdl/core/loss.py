@@ -161,7 +161,7 @@ class RuleLoss(nn.Module):
         return {**vars(self), "_watcher": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(rule_loss_attributes(state, Scale(), Balance()))
+        super().__setstate__(rule_loss_attributes(state, Scale(), Balance()))  # type: ignore[no-untyped-call]
         self._compile()
 
     @property
@@ -248,8 +248,12 @@ class RuleLoss(nn.Module):
 
     def learned(self) -> dict[str, Any]:
         """Return all that training changes, as tensors and built-in types."""
-        owners = {"head": self.concept_head, "weights": self.adapting, "scale": self.scale, "balance": self.balance}
-        return {name: owner.state_dict() for name, owner in owners.items()}
+        return {
+            "head": self.concept_head.state_dict(),
+            "weights": self.adapting.state_dict(),
+            "scale": self.scale.state_dict(),
+            "balance": self.balance.state_dict(),
+        }
 
     def restore(self, state: dict[str, Any]) -> int:
         """Take up what ``learned`` gave, or start anew where it lacks a part. Return the head's kept concepts."""

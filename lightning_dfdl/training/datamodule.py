@@ -134,8 +134,8 @@ class RuleAugmentDataModule(Forwarding):
             encode_batch = partial(numbers_in, list(records["train"].names))
         options = {"batch_size": check_count("batch_size", batch_size, 1), "num_workers": num_workers}
         loaders = {
-            split: table_loader(*part, encode_batch, _SPLITS[split], shuffle=split == "train", **options)
-            for split, part in parts.items()
+            split: table_loader(frame, labels, encode_batch, _SPLITS[split], shuffle=split == "train", **options)
+            for split, (frame, labels) in parts.items()
         }
         return cls(
             loaders["train"],

@@ -75,7 +75,7 @@ class MeasuringStep(WrappedStep):
         assert self.prepared is not None
         _, made, notes = self.prepared
         assert made is not None and made.matches is not None
-        made, matches = self._loss.as_read(made), made.matches
+        matches, made = made.matches, self._loss.as_read(made)
 
         def aside(other: Any, shape: Shape) -> Predictions:
             with isolated(list(self.module.modules()), self.module.device):
