@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_dfdl.rules import AnyOf, Never, Rule, RuleSet, Unchanged
     from lightning_dfdl.serving import Guard
     from lightning_dfdl.smoothing import Certificates, SmoothedClassifier, certify
+    from lightning_dfdl.tabular import TableModel
     from lightning_dfdl.training import DomainFaithfulCallback, GuardCallback, RuleAugmentDataModule
     from lightning_dfdl.tuning import search
 
@@ -42,6 +43,7 @@ __all__ = [
     "RuleLoss",
     "RuleSet",
     "SmoothedClassifier",
+    "TableModel",
     "Unchanged",
     "audit",
     "certify",
@@ -61,6 +63,7 @@ _EXPORTS = {
     "rules": ["AnyOf", "Never", "Rule", "RuleSet", "Unchanged"],
     "serving": ["Guard"],
     "smoothing": ["Certificates", "SmoothedClassifier", "certify"],
+    "tabular": ["TableModel"],
     "training": ["DomainFaithfulCallback", "GuardCallback", "RuleAugmentDataModule"],
     "tuning": ["search"],
 }

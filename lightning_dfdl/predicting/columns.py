@@ -1,21 +1,21 @@
 """A table's columns as a graph takes them: one array of numbers, or of strings, for each."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.frames import Column, Field, Frame, Use
+from lightning_dfdl.frames import CellError, Column, Field, Frame, Use
 from lightning_dfdl.frames.cells import SECOND
 from lightning_dfdl.frames.column import Cells, Floats, objects
 
 METADATA = "lightning_dfdl"  # the key of an ONNX file's metadata that holds all the others as JSON
 
 
-def as_number_cells(frame: Frame, name: Field) -> Floats:
+def as_number_cells(frame: Frame, name: Field, markers: frozenset[Hashable] = frozenset()) -> Floats:
     """Return a column as numbers, with NaN for a gap. Times count seconds since 1970, and durations seconds."""
-    column = Column(frame.cells(name), Use(typed=True))
+    column = Column(frame.cells(name), Use(typed=True, markers=markers))
     if column.type.kind in ("time", "duration"):
         return (column.times.instants if column.type.kind == "time" else column.durations) / SECOND
     return np.asarray(column.numbers, dtype=np.float64)
@@ -33,6 +33,21 @@ def as_code_cells(frame: Frame, name: Field, categories: Sequence[object]) -> Fl
     for code, category in list(enumerate(categories))[::-1]:
         codes[column.holding(column.places_of(Use.keys_of_cell, use.keys_of_literal(category)))] = code
     return np.where(column.missing, np.nan, codes)
+
+
+def as_model_cells(
+    frame: Frame, columns: Mapping[Field, Sequence[object] | None], markers: frozenset[Hashable]
+) -> dict[Field, Floats]:
+    """Return some columns as numbers, or as places among the categories that they list. ``markers`` are gaps."""
+    found = {}
+    for name, listed in columns.items():
+        try:
+            found[name] = (
+                as_number_cells(frame, name, markers) if listed is None else as_code_cells(frame, name, listed)
+            )
+        except CellError as error:
+            raise CellError(f"The model cannot read {name!r} in row {error.row}. {error}", error.row) from None
+    return found
 
 
 def as_input(wanted: Any, cells: Any) -> Cells:

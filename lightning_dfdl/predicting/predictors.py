@@ -15,10 +15,10 @@ from torch import nn
 from lightning_dfdl._files import StrPath, read_bytes
 from lightning_dfdl.core.outputs import OutputReader, scores_in
 from lightning_dfdl.errors import DataError, SetupError, require, suggest
-from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.frames.frame import Table
 from lightning_dfdl.frames.records import as_array, copied
-from lightning_dfdl.predicting.columns import METADATA, as_code_cells, as_input, as_number_cells, fed_to
+from lightning_dfdl.predicting.columns import METADATA, as_input, as_model_cells, as_number_cells, fed_to
 from lightning_dfdl.predicting.encoding import encoded
 from lightning_dfdl.predicting.given import of_labels, unnamed
 from lightning_dfdl.predicting.names import ScoreColumns, labels_of_classes
@@ -27,7 +27,7 @@ from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.space import OutputSpace
 
 Kind = Literal["logits", "probabilities"]
-_ROWS_AT_ONCE = 4096
+ROWS_AT_ONCE = 4096
 
 
 class Outputs(NamedTuple):
@@ -201,34 +201,33 @@ class _Module(Predictor):
                     f"The model cannot be called on a table that holds more than numbers ({error}). "
                     "Pass the fitted transformer that made its inputs, as encode_batch= or scaler=."
                 ) from error
-        parts = [inputs[start : start + _ROWS_AT_ONCE] for start in range(0, len(inputs), _ROWS_AT_ONCE)]
+        parts = [inputs[start : start + ROWS_AT_ONCE] for start in range(0, len(inputs), ROWS_AT_ONCE)]
         if len(parts) == 1:
             return run(inputs)
         return torch.cat([scores_in(run(part)).reshape(len(part), -1) for part in parts])
 
     def outputs(self, frame: Frame) -> Outputs:
         with evaluating(self.model):
-            if not self.reader.watched and len(frame) > _ROWS_AT_ONCE:  # the first run has to be one piece
-                super().outputs(frame.take(np.arange(_ROWS_AT_ONCE)))
+            if not self.reader.watched and len(frame) > ROWS_AT_ONCE:  # the first run has to be one piece
+                super().outputs(frame.take(np.arange(ROWS_AT_ONCE)))
             return super().outputs(frame)
 
 
 class _OfColumns(Predictor):
     """A module of a dict of (rows,) doubles, whose ``table_columns`` give each one's categories, or ``None``."""
 
-    def inputs(self, frame: Frame) -> dict[str, Floats]:
-        return {
-            name: as_number_cells(frame, name) if categories is None else as_code_cells(frame, name, categories)
-            for name, categories in self.model.table_columns.items()
-        }
+    def inputs(self, frame: Frame) -> dict[Field, Floats]:
+        return as_model_cells(frame, self.model.table_columns, frame.door.otherwise.markers)
 
     def seen(self, frame: Frame) -> Sequence[Any]:
         return list(np.column_stack(list(self.inputs(frame).values())))
 
     def _call(self, inputs: Any) -> Any:
         device = next(self.model.parameters()).device
+        parts = zip(*(torch.tensor(own, device=device).split(ROWS_AT_ONCE) for own in inputs.values()), strict=True)
         with evaluating(self.model):
-            return self.model({name: torch.tensor(values, device=device) for name, values in inputs.items()})
+            first, *others = (scores_in(self.model(dict(zip(inputs, part, strict=True)))) for part in parts)
+        return torch.cat([first, *others]) if others else first
 
 
 class Estimator(Predictor):

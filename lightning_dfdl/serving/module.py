@@ -96,13 +96,17 @@ class GuardedModel(nn.Module):
         """The musts that no graph of tensors can hold, each with the reason."""
         return graph.unexportable(self.guard, self.averaging, self.layout.example_frame)
 
+    @property
+    def rules(self) -> RuleSet:
+        """The rules that it answers for."""
+        return self.guard.rules
+
     def guaranteed(self, rules: RuleSet) -> Mapping[str, str]:
         """Return those of some rules that hold for all inputs, each with the reason."""
-        own = guaranteed_by(self.model, rules)  # a change that the guard makes could undo one of these
-        same = not self.guard.musts or all(
-            self.guard.rules[n].name in guaranteed_by(self.model, self.guard.rules) for n in self.guard.musts
-        )
-        return {**(own if same and not self.guard.averaged else {}), **self.guard.guaranteed(rules)}
+        guard, kept = self.guard, guaranteed_by(self.model, self.guard.rules)
+        idle = all(guard.rules[n].name in kept for n in (*guard.musts, *guard.averaged))
+        # A change that the guard makes could undo what the model proves.
+        return {**(guaranteed_by(self.model, rules) if idle else {}), **guard.guaranteed(rules)}
 
     def _reads_as_table(self, inputs: Any, more: Any, named: Any) -> bool:
         if more or named or inputs is None:

@@ -13,7 +13,7 @@ from lightning_dfdl.cli.main import app
 from lightning_dfdl.cli.recipes import shipped
 
 PINNED = Path(__file__).with_name("signatures.json")
-MODULES = ["", ".rules", ".training", ".auditing", ".tuning", ".card", ".smoothing", ".serving"]
+MODULES = ["", ".rules", ".training", ".auditing", ".tuning", ".card", ".smoothing", ".serving", ".tabular"]
 # What the manual teaches, and no subpackage's `__all__` lists.
 ALSO_PUBLIC = [
     *("RuleLoss", "RuleLoss.forward", "RuleLoss.watch", "RuleLoss.update", "RuleLoss.head", "RuleLoss.weights"),

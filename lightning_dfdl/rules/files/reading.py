@@ -11,7 +11,7 @@ from lightning_dfdl.errors import RuleError
 from lightning_dfdl.migrations import sheet_1
 from lightning_dfdl.rules.files import rows
 from lightning_dfdl.rules.files.labels import Labels
-from lightning_dfdl.rules.files.table import read_table
+from lightning_dfdl.rules.files.table import VERSION, from_entries, read_table
 from lightning_dfdl.rules.rule import Rule
 from lightning_dfdl.tables.sheet import Problem, listing
 
@@ -63,3 +63,11 @@ def read_rules(
     rules = sheet_1.read_rows(sheet, known) if version == 1 else rows.read_rows(sheet, known, columns)
     problems = (problem._replace(doubt=problem.doubt and not problem.unread) for problem in sheet.problems)
     return RuleFile(path, version, rules, list(dict.fromkeys(problems)))
+
+
+def rules_of_rows(entries: list[dict[str, str]], labels: Sequence[str], concepts: Mapping[str, Any]) -> list[Rule]:
+    """Undo ``rows_of_rules``, for rules about one label or one value."""
+    sheet = from_entries("The stored sheet", entries, VERSION)
+    rules = rows.read_rows(sheet, Labels(labels, concepts, multilabel=False), None)
+    RuleFile(sheet.path, VERSION, rules, sheet.problems).checked()
+    return rules

@@ -28,7 +28,7 @@ def read_table(path: StrPath, encoding: str | None = None, tab: str | None = Non
     suffix = Path(path).suffix.lower()
     if suffix in DOCUMENTS:
         entries, version = _entries(path, encoding)
-        return _from_entries(path, entries, version), version
+        return from_entries(path, entries, version), version
     if suffix not in (*SUFFIXES, ".txt", ".xlsm"):
         raise DataError(f"{path} is not a rule file. Save it as one of: {', '.join(SUFFIXES)}.")
     sheet = read_sheet(path, [*_REQUIRED[1], *_REQUIRED[2]], LIMITS, encoding=encoding, tab=tab)
@@ -64,7 +64,7 @@ def _entries(path: StrPath, encoding: str | None) -> tuple[list[Any], int]:
     return document, stated or (2 if unmistakable else 1)
 
 
-def _from_entries(path: StrPath, entries: list[Any], version: int) -> Sheet:
+def from_entries(path: StrPath, entries: list[Any], version: int) -> Sheet:
     key_of, names = cache(key), {key(name): name for name in COLUMNS[version]}
     for entry in entries:
         for name in entry if isinstance(entry, dict) else ():

@@ -28,6 +28,11 @@ def _row(rule: Rule, regression: bool) -> dict[str, str]:
         raise RuleError(f"Rule {rule.name!r} cannot be written to a file: {error}. Keep it in Python.") from None
 
 
+def rows_of_rules(rules: Sequence[Rule], *, regression: bool = False) -> list[dict[str, str]]:
+    """Return each rule's cells by column. A rule that needs code is refused."""
+    return [_row(rule, regression) for rule in rules]
+
+
 def write_rules(
     path: StrPath,
     rules: Sequence[Rule],
@@ -40,7 +45,7 @@ def write_rules(
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise DataError(f"{path} names no format of rule file. End it with one of: {', '.join(SUFFIXES)}.")
-    rows, own = [_row(rule, regression) for rule in rules], COLUMNS
+    rows, own = rows_of_rules(rules, regression=regression), COLUMNS
     used = dict.fromkeys(name for row in rows for name in row)
     columns = [*(name for name in own if name in used), *(name for name in used if name not in own)]
     table = [columns, *([str(row.get(name, "")) for name in columns] for row in rows)]

@@ -41,11 +41,15 @@ def export(served: "GuardedModel", path: StrPath, example: Any) -> None:
     facts = {
         "labels": list(guard.space.labels),
         "musts": musts,
-        "rules": guard.rules.fingerprint,
+        "rules": served.rules.fingerprint,
         "outputs": served.kind,
     }
-    facts["guaranteed"] = dict(served.guaranteed(guard.rules))
-    plain = {"labels": json.dumps(facts["labels"]), "musts": json.dumps(musts), "rules_digest": guard.rules.fingerprint}
+    facts["guaranteed"] = dict(served.guaranteed(served.rules))
+    plain = {
+        "labels": json.dumps(facts["labels"]),
+        "musts": json.dumps(musts),
+        "rules_digest": served.rules.fingerprint,
+    }
     require("onnx", "onnx").helper.set_model_props(model, {**plain, METADATA: json.dumps(facts)})
     with replacing(path) as scratch:
         scratch.write_bytes(model.SerializeToString())

@@ -15,7 +15,7 @@ from lightning_dfdl.frames import Door, Field, Frame, frame_of
 from lightning_dfdl.rules.matchers import Condition, Contains, Missing, OneOf, Prefix, Regex, leaves
 from lightning_dfdl.serving.exporting.builder import Builder, Proto, traced
 from lightning_dfdl.serving.exporting.columns import UNLISTED, Inputs
-from lightning_dfdl.serving.exporting.models import model_part
+from lightning_dfdl.serving.exporting.models import Part, model_part
 from lightning_dfdl.serving.graph import InGraph, check_exportable, unexportable
 from lightning_dfdl.serving.tensors import Reading, TensorFrame
 
@@ -107,12 +107,21 @@ class _Read:
         return {**tensors, name: torch.where(rows, torch.tensor(number, dtype=tensors[name].dtype), tensors[name])}
 
 
+def _of_guarded(inner: Any, frame: Frame, edges: Sequence[Frame]) -> Part:
+    """Return the part of a model that has a guard of its own inside."""
+    frame = inner.guard.rules.compiled.conditions.frame(frame)
+    inner.kind = inner.kind or inner.predictor.outputs(frame.take(np.arange(1))).kind
+    graph, names = table_graph(inner, frame, edges), {str(name): name for name in frame.names}
+    return lambda own: own.builder.inline(graph, [own.raw(names[one.name]) for one in graph.graph.input])[0]
+
+
 def table_graph(served: "GuardedModel", frame: Frame, edges: Sequence[Frame]) -> Proto:
     """Return the graph for tables like this one. ``edges`` are further rows, whose texts it is to know."""
     guard, averaging, builder = served.guard, served.averaging, Builder()
     inputs, example = Inputs(builder, frame), frame.take(np.arange(min(len(frame), 2)))
     read, outputs = _Read(served, inputs, edges), served.predictor.outputs(example)
-    work, part = InGraph(guard, averaging, read.frame, read.with_value), model_part(served, example, inputs)
+    work, inner = InGraph(guard, averaging, read.frame, read.with_value), getattr(served.model, "served", None)
+    part = _of_guarded(inner, frame, edges) if hasattr(inner, "guard") else model_part(served, example, inputs)
     blank = {None: torch.zeros(1), **dict(zip(read.values, read.examples(), strict=True))}
     check_exportable(unexportable(guard, averaging, partial(read.frame, blank)))
 

@@ -52,6 +52,18 @@ def take_own_hyperparameters(data: Any) -> None:
         data._hparams, data._hparams_initial = type(given)(own), type(given)(copy.deepcopy(own))
 
 
+def fitted_loaders(trainer: Any) -> tuple[Any, Any]:
+    """Return the training and the validation loader that ``fit`` was given, with ``None`` for one that it was not."""
+    loops = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    train, val = (None if loop._data_source.is_module() else loop._data_source.instance for loop in loops)
+    return train, val
+
+
+def attach_data_module(trainer: Any, datamodule: Any) -> None:
+    """Let a fit that is starting go on as if it had been given this data module."""
+    trainer._data_connector.attach_datamodule(trainer.lightning_module, datamodule)
+
+
 def automatic_loop(trainer: Any) -> Any:
     """Return the object whose ``run`` result goes to ``on_train_batch_end``."""
     return trainer.fit_loop.epoch_loop.automatic_optimization

@@ -1,0 +1,148 @@
+"""The monotone network, from a table's columns to scores.
+
+Every input is a rising ramp of one column. A weight from a directed ramp has the direction's sign, every later weight
+is at least 0, and both activations rise. ``forward`` applies those signs itself, so they hold for any stored weights.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_dfdl.frames import Field, Use, frame_of
+from lightning_dfdl.frames.column import Bools
+from lightning_dfdl.predicting.columns import as_model_cells
+from lightning_dfdl.predicting.predictors import ROWS_AT_ONCE
+from lightning_dfdl.rules.space import OutputSpace
+from lightning_dfdl.serving.graph import TorchOps
+from lightning_dfdl.tabular.columns import Ramp, Reading
+
+_MOST_LOGIT = 12.0  # the guard reads far smaller probabilities as equal, and then not in their order
+
+
+class Encoder:
+    """From a table to the network's inputs. Its numbers are no tensors, so casting the model cannot round them."""
+
+    def __init__(self, readings: Sequence[Reading], missing: Iterable[object]) -> None:
+        read = [reading for reading in readings if reading.ramps]
+        self.columns = {own.name: own.categories if own.kind == "category" else None for own in read}
+        self._owners = np.repeat(np.arange(len(read)), [len(reading.ramps) for reading in read])
+        self._ramps = np.array([ramp for reading in read for ramp in reading.ramps]).T
+        self._markers = Use.of((), missing, typed=False).markers
+        self._numeric = np.array([reading.kind == "number" for reading in read])
+
+    def of_cells(self, cells: Tensor) -> Tensor:
+        """Return the inputs of (rows, columns) numbers and places among categories, in double precision."""
+        ops, ramps = TorchOps(cells.device), Ramp(*self._ramps)
+        for marker in sorted(own for own in self._markers if isinstance(own, int | float)):
+            cells = torch.where((cells == ops.constant(float(marker))) & ops.constant(self._numeric), torch.nan, cells)
+        low, high, least, most, fill, centre, scale = map(ops.constant, ramps)
+        width, cells = np.subtract(ramps.high, ramps.low), ops.take(cells, self._owners)
+        rise = (torch.minimum(torch.maximum(cells, low), high) - low) / ops.constant(np.where(width > 0, width, 1.0))
+        inputs: Tensor = (torch.where((least <= cells) & (cells <= most), rise, fill) - centre) * scale
+        return inputs
+
+    def __call__(self, table: Any) -> Tensor:
+        """Return the inputs of a table, for training."""
+        cells = np.column_stack(list(as_model_cells(frame_of(table), self.columns, self._markers).values()))
+        return torch.cat([self.of_cells(part).float() for part in torch.from_numpy(cells).split(ROWS_AT_ONCE)])
+
+
+def _drawn(*shape: int, fan_in: float) -> nn.Parameter:
+    return nn.Parameter((2 * torch.rand(shape) - 1) / fan_in**0.5)
+
+
+class MonotoneNetwork(nn.Module):
+    """Each output is the mean of several members: a linear term, plus two hidden layers.
+
+    Args:
+        may_rise: (inputs, outputs) where an output may rise with an input.
+        may_fall: The same, where it may fall.
+        start: Each output's value before training.
+        unit: The size of a usual change in the outputs.
+    """
+
+    free: Tensor
+    signs: Tensor
+    sides: Tensor
+
+    def __init__(
+        self,
+        may_rise: Bools,
+        may_fall: Bools,
+        start: Sequence[float],
+        unit: float,
+        *,
+        width: int,
+        members: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        (inputs, outputs), self.dropout, self.members = may_rise.shape, dropout, members
+        self.start, self.unit, towers = np.array(start), unit, members * outputs
+        self.linear, self.first = (
+            _drawn(inputs, towers, fan_in=100 * inputs),
+            _drawn(inputs, towers, width, fan_in=inputs),
+        )
+        self.second, self.last = (
+            _drawn(towers, width, width, fan_in=4 * width),
+            _drawn(towers, width, 1, fan_in=4 * width),
+        )
+        self.biases = nn.ParameterList(torch.zeros(towers, 1, size) for size in (width, width, 1))
+        free, signs = (np.tile(own, members) for own in (may_rise & may_fall, 1.0 * may_rise - may_fall))
+        for name, values in {"free": free, "signs": signs, "sides": np.resize([1, -1], width)}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=self.linear.dtype), persistent=False)
+
+    def _activated(self, hidden: Tensor) -> Tensor:
+        """Half of the units are ``relu(h)``, and half ``-relu(-h)``. Both rise, and only the first are convex."""
+        sides = self.sides.to(hidden.dtype)
+        return F.dropout((hidden * sides).relu() * sides, self.dropout, self.training)
+
+    def by_member(self, inputs: Tensor) -> Tensor:
+        """Return (members, rows, outputs) logits or values, in the inputs' precision."""
+        free, signs, linear, first, second, last, *biases = (
+            own.to(inputs.dtype)
+            for own in (self.free, self.signs, self.linear, self.first, self.second, self.last, *self.biases)
+        )
+        linear, first = free * linear + signs * linear.abs(), free[..., None] * first + signs[..., None] * first.abs()
+        hidden = (inputs @ first.flatten(1)).unflatten(1, first.shape[1:]).transpose(0, 1)
+        hidden = self._activated(self._activated(hidden + biases[0]) @ second.abs() + biases[1])
+        sums = (hidden @ last.abs() + biases[2])[..., 0] + (inputs @ linear).T
+        unit, start = (torch.tensor(own, dtype=sums.dtype, device=sums.device) for own in (self.unit, self.start))
+        return sums.unflatten(0, (self.members, -1)).transpose(1, 2) * unit + start
+
+    def size(self) -> Tensor:
+        """Return what the penalty weighs."""
+        squares = [own.square().sum() for own in (self.linear, self.first, self.second, self.last)]
+        return 4 * (2 * squares[0] + sum(squares[1:]))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.by_member(inputs).mean(dim=0)
+
+
+class Scorer(nn.Module):
+    """The network as it is served: from a table's columns to probabilities or values, in double precision.
+
+    Args:
+        bands: Intervals that the one probability, or the value, is to stay out of. See ``bands_around``.
+    """
+
+    def __init__(
+        self, encoder: Encoder, network: MonotoneNetwork, space: OutputSpace, bands: Sequence[tuple[float, float]]
+    ) -> None:
+        super().__init__()
+        self.encoder, self.network, self.space, self.bands = encoder, network, space, bands
+        self.table_columns = encoder.columns
+
+    def forward(self, columns: Mapping[Field, Tensor]) -> Tensor:
+        scores: Tensor = self.network(self.encoder.of_cells(torch.stack(list(columns.values()), dim=1)))
+        if not self.space.regression:
+            scores = scores.clamp(-_MOST_LOGIT, _MOST_LOGIT)
+            scores = scores.sigmoid() if self.space.binary else scores.softmax(dim=1)
+        for low, high in TorchOps(scores.device).constant(self.bands) if self.bands else ():
+            nearer = torch.where(scores - low < high - scores, low, high)
+            scores = torch.where((low < scores) & (scores < high), nearer, scores)
+        return torch.cat([1 - scores, scores], dim=1) if self.space.binary and len(self.space.labels) == 2 else scores
