@@ -67,13 +67,13 @@ def readings_of(frame: Frame, rules: RuleSet, trained: Sequence[Rule], left_out:
         frame.cells(field)  # refuses an unknown column
     found = []
     for name in frame.names:
-        own = _Source(
+        source = _Source(
             frame,
             name,
             [(rule, one) for rule, one in directions if frame.name_of(one.field) == name],
             [leaf for leaf in conditions if list(map(frame.name_of, leaf.fields)) == [name]],
         )
-        reading = own.reading()
+        reading = source.reading()
         found.append(reading._replace(ramps=()) if name in map(frame.name_of, left_out) else reading)
     return found
 
@@ -112,7 +112,7 @@ class _Source:
             if domain.ordered:
                 return domain.declared
             if self._type.text and self._type.kind == "flag":
-                return domain.cells_for(("no", "yes")).tolist()
+                return list(domain.cells_for(("no", "yes")))
         if not directions or not all(direction.categories for direction in directions):
             return ()
         order = domain.cells_for(max((direction.categories for direction in directions), key=len)).tolist()

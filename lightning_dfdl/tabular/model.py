@@ -93,13 +93,12 @@ class TableModel(EitherModule):
             self._layout = Layout.restored(stored, rules)
             self._plan = Plan(self._layout.rules, self._layout.readings)
         self.rules, self.target, self._space = self._layout.rules, target, self._layout.rules.compiled.space
-        sizes = {"width": check_count("width", width, 2), "members": check_count("members", members, 1)}
+        width, members = check_count("width", width, 2), check_count("members", members, 1)
         penalty, lr = float(penalty), float(lr)
         self.save_hyperparameters(ignore=["rules", "train", "stored"])
         self._encoder = Encoder(self._layout.readings, self.rules.missing)
-        self.network = MonotoneNetwork(
-            *self._plan.freedom(), self._layout.start, self._layout.unit, dropout=_DROPOUT, **sizes
-        )
+        (may_rise, may_fall), start, unit = self._plan.freedom(), self._layout.start, self._layout.unit
+        self.network = MonotoneNetwork(may_rise, may_fall, start, unit, width=width, members=members, dropout=_DROPOUT)
         _ = self.served  # which refuses what cannot work
 
     @cached_property
@@ -200,7 +199,7 @@ class TableModel(EitherModule):
         loss = self._loss(self.network.by_member(batch[0].to(self.dtype)), batch[1])
         self.log("train_loss", loss, prog_bar=True)
         # The penalty shrinks with the loss, as a prior counts for less where the data has little noise.
-        weight = self.hparams["penalty"] / self._layout.rows * (loss.detach() + _LEAST_LOSS)
+        weight: Tensor = self.hparams["penalty"] / self._layout.rows * (loss.detach() + _LEAST_LOSS)
         return loss + weight * self.network.size()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:

@@ -47,11 +47,13 @@ def as_bounds(part: Consequence, space: OutputSpace) -> Iterator[Consequence]:
             yield part
             continue
         banned = [atom for atom in range(len(space.atoms)) if (atom in term.atoms) == isinstance(term, Forbidden)]
-        if not space.binary or not banned:
-            yield from [AtMost(space.atoms[atom], 0.0) for atom in banned] or [part]
-            continue
-        label, lead = space.atoms[1], _LEAD * min(space.threshold, 1 - space.threshold)
-        yield AtLeast(label, space.threshold + lead) if banned == [0] else AtMost(label, space.threshold - lead)
+        if not banned:
+            yield part
+        elif space.binary:
+            label, lead = space.atoms[1], _LEAD * min(space.threshold, 1 - space.threshold)
+            yield AtLeast(label, space.threshold + lead) if banned == [0] else AtMost(label, space.threshold - lead)
+        else:
+            yield from (AtMost(space.atoms[atom], 0.0) for atom in banned)
 
 
 def bands_around(terms: Sequence[Term], space: OutputSpace) -> list[tuple[float, float]]:

@@ -112,7 +112,8 @@ class MonotoneNetwork(nn.Module):
         hidden = self._activated(self._activated(hidden + biases[0]) @ second.abs() + biases[1])
         sums = (hidden @ last.abs() + biases[2])[..., 0] + (inputs @ linear).T
         unit, start = (torch.tensor(own, dtype=sums.dtype, device=sums.device) for own in (self.unit, self.start))
-        return sums.unflatten(0, (self.members, -1)).transpose(1, 2) * unit + start
+        outputs: Tensor = sums.unflatten(0, (self.members, -1)).transpose(1, 2) * unit + start
+        return outputs
 
     def size(self) -> Tensor:
         """Return what the penalty weighs."""
