@@ -23,16 +23,16 @@ class _Leg(L.Callback):
     def wait(self) -> None:
         if not self.own.acquire(timeout=_PATIENCE):
             raise TimeoutError("The turn never came.")
-        self._began = time.perf_counter()
+        self._began = time.thread_time()
 
     def on_train_batch_end(self, *args: Any) -> None:
-        self.milliseconds.append(1000 * (time.perf_counter() - self._began))
+        self.milliseconds.append(1000 * (time.thread_time() - self._began))
         self.following.release()
         self.wait()
 
 
 def step_times(fits: Mapping[str, Callable[[L.Callback], None]]) -> pd.DataFrame:
-    """Return the milliseconds of each step, with its loading. Each fit gets a callback, and takes as many steps."""
+    """Return each step's CPU milliseconds, with its loading. Each fit gets a callback, and takes as many steps."""
     turns = [threading.Semaphore(place == 0) for place in range(len(fits))]
     legs = {name: _Leg(turns[place], turns[(place + 1) % len(fits)]) for place, name in enumerate(fits)}
 

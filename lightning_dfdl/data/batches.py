@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import cloned, has_rows, leaves, shallow, to_device
 from lightning_dfdl.core.isolation import own_randomness
+from lightning_dfdl.data.ahead import Ahead, Edits
 from lightning_dfdl.data.blending import Collate, blends_rows, collated_apart
-from lightning_dfdl.data.drawing import Drawn, Row, draw, draws_of
+from lightning_dfdl.data.drawing import Drawn, Row, draw, keys_of
 from lightning_dfdl.data.marking import Marker
 from lightning_dfdl.data.mixing import drawn_target
 from lightning_dfdl.data.position_batches import MarkedBatch
@@ -23,7 +24,8 @@ from lightning_dfdl.data.sources import Source
 from lightning_dfdl.drawing.choosing import NO_RULE
 from lightning_dfdl.drawing.maker import Tries
 from lightning_dfdl.errors import DataError, DFDLError, SetupError, described
-from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.rules.draws import Draws
+from lightning_dfdl.rules.predictions import Floats, Ints
 
 _BATCHES_CHECKED, _CHECKED_AGAIN_AFTER = 20, 64
 _BATCHES_NOTICED = 4  # those in which a stream may show that it has one label a position
@@ -64,7 +66,7 @@ class BatchMaker:
 
     def __init__(self, source: Source, collate: Collate, settings: Settings) -> None:
         self.source, self.collate, self._settings = source, collate, settings
-        self._marker = Marker(source.rules, source.samples)
+        self._marker, self.ahead = Marker(source.rules, source.samples), Ahead()
         self.restart()
         self._wants_before = bool(source.rules.compiled.compares.any()) and not source.measuring
         self._batches, self._blends = 0, False
@@ -80,6 +82,7 @@ class BatchMaker:
         """Begin a pass, in which each rule is drawn with these odds."""
         if self.source.refresh():
             self.restart()
+        self.ahead.expect([])
         self.epoch.fill_(epoch)
         self.odds.copy_(torch.from_numpy(np.ones(1) if odds is None else odds))
 
@@ -109,9 +112,32 @@ class BatchMaker:
             samples = [replaced.get(id(row), row.sample) for row in rows]
         return Prepared(self.collate(samples), made, notes)
 
-    def _draw(self, rows: Sequence[Row], inputs: Tensor | None = None) -> tuple[Drawn, Tries]:
-        draws = draws_of(rows, self._settings.seed, 2 - self.source.measuring, int(self.epoch))
-        return draw(self.source, rows, draws, self.odds.numpy(), self._settings.hardest, inputs)
+    def _draws(self, keys: Ints, stream: int) -> Draws:
+        return Draws.of_rows(keys, self._settings.seed, stream, int(self.epoch))
+
+    def _draw(self, numbers: Ints, keys: Ints, samples: Sequence[Any], inputs: Tensor | None) -> tuple[Drawn, Tries]:
+        source, draws = self.source, self._draws(keys, 2 - self.source.measuring)
+        frame, odds, tries = source.frame_of(numbers, samples, inputs), self.odds.numpy(), self._settings.hardest
+        return draw(source, numbers, frame, draws, odds, tries, lambda row: source.samples.target(samples[row]))
+
+    def _edits(self, numbers: Ints, keys: Ints, inputs: Tensor) -> Edits:
+        source, (drawn, made) = self.source, self._draw(numbers, keys, (), inputs)
+        tries = inputs.repeat(drawn.stretches.shape[1], *[1] * (inputs.ndim - 1))
+        if len(made.rows) and source.samples.encodes:
+            with own_randomness():
+                tries[torch.from_numpy(made.places)] = source.samples.like_inputs(inputs, source.encoded(made.frame))
+        elif len(made.rows):
+            tries[torch.from_numpy(made.places)] = to_device(made.frame.native(), inputs.device)
+        return Edits(drawn, inputs, tries.unflatten(0, (-1, len(inputs))))
+
+    @property
+    def works_ahead(self) -> bool:
+        """Whether rows can be edited before they are fetched."""
+        return self._quick and self.collate is default_collate and type(self.source.dataset) is TensorDataset
+
+    def _edits_ahead(self, numbers: Ints) -> Edits:
+        inputs = self.source.samples.inputs(self.source.dataset.tensors)
+        return self._edits(numbers, numbers, inputs[torch.from_numpy(numbers)])
 
     def _stacked(self, rows: Sequence[Row]) -> Prepared | None:
         """The quick way: edit the collated inputs, and touch no single sample."""
@@ -119,18 +145,14 @@ class BatchMaker:
         if not self._quick or source.by_position or first is None or not form.reads_batches(first):
             return None
         batch = default_collate([row.sample for row in rows])
-        inputs = form.inputs(batch)
+        inputs, numbers = form.inputs(batch), tuple([row.number for row in rows])
         if not (isinstance(inputs, Tensor) and form.encodes if source.records is not None else _is_table(inputs)):
             self._quick = False
             return None
-        (drawn, made), count = self._draw(rows, inputs), len(rows)
-        tries = inputs.repeat(drawn.stretches.shape[1], *[1] * (inputs.ndim - 1))
-        if len(made.rows) and form.encodes:
-            with own_randomness():
-                tries[torch.from_numpy(made.places)] = form.like_inputs(inputs, source.encoded(made.frame))
-        elif len(made.rows):
-            tries[torch.from_numpy(made.places)] = to_device(made.frame.native(), inputs.device)
-        batches = [form.with_inputs(cloned(batch, inputs), part) for part in tries.split(count)]
+        edits = self.ahead.take(numbers, self._edits_ahead, len(source.rules))
+        if edits is None or not torch.equal(edits.inputs, inputs):  # the user may have written into the data set
+            edits = self._edits(np.array(numbers), keys_of(rows), inputs)
+        drawn, batches = edits.drawn, [form.with_inputs(cloned(batch, inputs), part.clone()) for part in edits.tries]
         targets = form.target(batch)
         labels = targets.cpu().numpy() if _is_plain(targets) else [form.target(row.sample) for row in rows]
         before = cloned(batch) if self._wants_before else None
@@ -154,9 +176,10 @@ class BatchMaker:
 
     def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]], list[list[Any]]]:
         """Return what was drawn, and each try's counterfactuals and samples."""
-        drawn, tries = self._draw(rows)
+        samples = [row.sample for row in rows]
+        drawn, tries = self._draw(np.array([row.number for row in rows]), keys_of(rows), samples, None)
         made: list[Any] = [None] * drawn.stretches.size
-        edited = [row.sample for row in rows] * drawn.stretches.shape[1]
+        edited = samples * drawn.stretches.shape[1]
         for place, new in zip(tries.places.tolist(), self.source.counterfactuals(tries), strict=True):
             made[place], edited[place] = new, self.source.samples.with_counterfactual(edited[place], new)
         spans = [slice(start, start + len(rows)) for start in range(0, len(edited), len(rows))]
@@ -193,7 +216,7 @@ class BatchMaker:
         """Only rows that a rule reaches can be replaced, so each is replaced more often the fewer they are."""
         source, form, mixed = self.source, self.source.samples, {}
         reach = float(np.mean(drawn.rules != NO_RULE)) if self._reach is None else self._reach
-        draws = draws_of(rows, self._settings.seed, 3, int(self.epoch))
+        draws = self._draws(keys_of(rows), 3)
         for place in np.flatnonzero(drawn.stretches[:, 0] >= 0).tolist():
             rng = draws.generator(place)
             if not rng.random() * reach < self._settings.mix:

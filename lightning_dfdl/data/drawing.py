@@ -1,6 +1,6 @@
 """Drawing a rule for each row of a batch, and making its counterfactuals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from lightning_dfdl.data.sources import Source
 from lightning_dfdl.drawing.choosing import NO_RULE
 from lightning_dfdl.drawing.maker import Request, Tries
+from lightning_dfdl.frames import Frame
 from lightning_dfdl.rules.binding import named_rows
 from lightning_dfdl.rules.draws import Draws
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
@@ -49,21 +50,37 @@ class Drawn:
         """The rows that have a counterfactual."""
         return np.flatnonzero((self.stretches >= 0).any(axis=1))
 
+    def part(self, rows: slice) -> "Drawn":
+        """Return what was drawn for some consecutive rows."""
+        matches, (riding, weights) = (
+            self.matches,
+            (own if own is None else own[rows] for own in (self.riding, self.weights)),
+        )
+        if matches is not None:
+            inside = slice(*matches[0].searchsorted([rows.start, rows.stop]))
+            matches = matches[0][inside] - rows.start, matches[1][inside]
+        return Drawn(self.rules[rows], self.stretches[rows], self.dropped[rows], matches, riding, weights)
 
-def draws_of(rows: Sequence[Row], *seeds: int) -> Draws:
-    """Return random numbers that depend only on the seeds and on each row."""
-    return Draws.of_rows(np.array([row.number + row.origin * _ORIGIN % 2**62 for row in rows]), *seeds)
+
+def keys_of(rows: Sequence[Row]) -> Ints:
+    """Return the number from which each row's random numbers follow."""
+    return np.array([row.number + row.origin * _ORIGIN % 2**62 for row in rows])
 
 
 def draw(
-    source: Source, rows: Sequence[Row], draws: Draws, odds: Floats | None, tries: int, inputs: Any = None
+    source: Source,
+    numbers: Ints,
+    frame: Frame,
+    draws: Draws,
+    odds: Floats | None,
+    tries: int,
+    target_of: Callable[[int], Any] | None = None,
 ) -> tuple[Drawn, Tries]:
-    """Return what was drawn for a batch, and its counterfactuals. ``inputs`` are the samples' own, if stacked."""
-    chooser, numbers = source.maker.chooser, np.array([row.number for row in rows])
-    frame, where = source.frame_of(numbers, (row.sample for row in rows), inputs), named_rows(source.split, numbers)
+    """Return what was drawn for some rows, and their counterfactuals."""
+    chooser, where = source.maker.chooser, named_rows(source.split, numbers)
     standing = source.standing(numbers, frame) if source.reads_rows else None
     drawn, weights = chooser.draw(standing, draws, odds)
-    request = Request(frame, drawn, draws, where, tries, standing, lambda row: source.samples.target(rows[row].sample))
+    request = Request(frame, drawn, draws, where, tries, standing, target_of)
     made, riding = source.maker.make(request), None
     if chooser.riders and made.standing is not None and standing is not None:
         riding = standing[:, chooser.riders]

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from lightning_dfdl.core.containers import shallow
 from lightning_dfdl.core.hooks import end_workers
+from lightning_dfdl.data.ahead import Announcing, can_be_read_ahead
 from lightning_dfdl.data.batches import BatchMaker, Prepared
 from lightning_dfdl.data.drawing import Drawn, Row
 from lightning_dfdl.data.samples import Picker, SampleFormat
@@ -158,8 +159,12 @@ class Passes:
         loader = self._loader
         for maker in self._makers if loader.num_workers else ():
             maker.prepare_for_workers()
+        sampler: Any = loader.batch_sampler
+        listeners = [maker.ahead for maker in self._makers if maker.works_ahead]
+        if listeners and not loader.num_workers and can_be_read_ahead(sampler):
+            sampler = Announcing(sampler, listeners)
         # Lightning and users' callbacks set these on the loader that they know.
-        vars(self._copy).update(batch_sampler=loader.batch_sampler, worker_init_fn=loader.worker_init_fn)
+        vars(self._copy).update(batch_sampler=sampler, worker_init_fn=loader.worker_init_fn)
         return self._finished(iter(self._copy), counts)
 
     def close(self) -> None:
