@@ -2,7 +2,8 @@
 
 The hand-written module edits the whole batch with one tensor operation, trains its head with the model's own optimizer,
 and logs only its task loss. With BatchNorm it normalises counterfactuals by their own statistics, which is cheaper than
-what the plugin does, and wrong. Times include loading the batch.
+what the plugin does, and wrong. It has the loss of ``balanced=False``. Times are CPU
+times, and include loading the batch.
 """
 
 import copy
@@ -28,6 +29,7 @@ from lightning_dfdl.rules import Equals, SetField
 from lightning_dfdl.tasks import recipe
 
 ALPHA, BETA, CLASSES, MARK = 0.2, 0.5, 4, 7
+FORMS: dict[str, Any] = {"same loss": {"balanced": False}, "default": {}, "fused": {"fused": True}}
 
 
 class Plain(L.LightningModule):
@@ -128,10 +130,10 @@ def main(cases: str = ",".join(CASES)) -> None:
         count, trunk = case.batch_size * (case.steps + WARM_UP), case.trunk()
         loader = DataLoader(TensorDataset(case.inputs(count), torch.randint(CLASSES, (count,))), case.batch_size)
         fits = {"by hand": partial(fit, HandWritten(trunk, case.width), loader)}
-        for fused in (False,) if name == "resnet" else (False, True):
-            callback = DomainFaithfulCallback(case.rules, ALPHA, BETA, fused=fused)
+        for form, options in FORMS.items():
+            callback = DomainFaithfulCallback(case.rules, ALPHA, BETA, **options)
             data = RuleAugmentDataModule(loader, case.rules)
-            fits["fused" if fused else "plugin"] = partial(fit, Plain(trunk, case.width), data, callback)
+            fits[form] = partial(fit, Plain(trunk, case.width), data, callback)
         times = step_times(fits)
         ratios = {form: median_and_interval(times[form] / times["by hand"]) for form in list(fits)[1:]}
         table.append({"model": name, "steps": len(times), "by hand, ms": times["by hand"].median(), **ratios})

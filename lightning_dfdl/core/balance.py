@@ -18,8 +18,9 @@ from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import to_device
 from lightning_dfdl.core.labels import matched_rows
 from lightning_dfdl.core.outputs import Pull
+from lightning_dfdl.frames.column import Array
 from lightning_dfdl.rules.matchers import Always
-from lightning_dfdl.rules.predictions import Bools
+from lightning_dfdl.rules.predictions import Bools, Floats
 from lightning_dfdl.rules.ruleset import RuleSet
 
 EARLY_SHARE, LATE_SHARE = 1.5, 0.08  # of the task's pull, at the default alpha
@@ -28,6 +29,7 @@ MOST_OFFSET = 0.5  # as a share of the task's pull. More than that unsettles the
 MOST_SHIFT = 4.0  # of a real row's logit
 FULL_RUN, _MOST_EARLY_STEPS = 480, 300
 _STEPS_REMEMBERED, _UNIT_READ_EVERY = 10, 16
+_QUICKER_IN_NUMPY, _TINY = 4096, 1e-20
 
 
 def one_way_rules(rules: RuleSet) -> Bools:
@@ -72,24 +74,52 @@ class RulesPull(NamedTuple):
     """The pull of the one-way rules. Those with a target have a budget of their own, so that neither kind starves.
 
     Attributes:
-        sizes: (2,) the summed size of each kind's pull: that of the shoulds, and that of the rules with a target.
-        net: (2, width) what is left of it when opposite pulls cancel.
-        unmatched: (rows x positions,) 1 where no such rule matches the real batch, and otherwise 0.
+        gradient: (rows x positions, width) their pull on the counterfactuals.
+        served: (2, rows x positions) 1 where a counterfactual serves a should, and where a rule with a target.
+        unmatched: (rows x positions,) where no such rule matches the real batch.
     """
 
-    sizes: Tensor
-    net: Tensor
-    unmatched: Tensor
+    gradient: Tensor
+    served: Floats
+    unmatched: Bools
 
     @classmethod
     def of(cls, gradient: Tensor, made: RuleBatch, kinds: Bools) -> "RulesPull":
-        """Sum up a (rows x positions, width) gradient. ``kinds`` is (2, rules)."""
+        """Tell whose a gradient is. ``kinds`` is (2, rules)."""
         served = np.zeros((2, made.size))
         kind, entries = np.nonzero(kinds[:, made.rules])
         served[kind, made.rows[entries]] = 1
-        by_kind = to_device(served.repeat(len(gradient) // made.size, axis=1), gradient.device, gradient.dtype)
-        unmatched = to_device(~matched_rows(made, kinds[0] | kinds[1]), gradient.device, gradient.dtype)
-        return cls(by_kind @ gradient.abs().sum(dim=1), by_kind @ gradient, unmatched)
+        return cls(
+            gradient, served.repeat(len(gradient) // made.size, axis=1), ~matched_rows(made, kinds[0] | kinds[1])
+        )
+
+
+def allowed_shares(xp: Any, recent: Array, own: float, share: float, unit: Array) -> tuple[Array, Array]:
+    """Return the (2,) share of its costs that each kind of rule may have, and the part of that to be offset.
+
+    ``xp`` is NumPy or torch. ``recent`` holds the task's pull on all rows and on the other rows, the number of each,
+    and the pull of each kind.
+    """
+    of_task, of_others, of_rules = recent[0], recent[1], recent[4:] + _TINY
+    share_of_others = recent[3] / (recent[2] + _TINY) + _TINY
+    # A rule may overrule the labels of the rows that it matches. They then pull harder than other rows do.
+    opposed = own * (of_task - of_others / share_of_others).clip(min=0)
+    budget = xp.maximum(2 * opposed + share * of_task, LEAST_BUDGET * unit) / share_of_others
+    factors = (budget / of_rules).clip(max=1)
+    return factors, (factors - opposed / of_rules.sum()).clip(min=0)  # what those labels pull back needs no offset
+
+
+class _Pulled(torch.autograd.Function):
+    """A loss of value 0 with a given gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, gradient: Tensor) -> Tensor:
+        ctx.gradient = gradient
+        return logits.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        return scale * ctx.gradient, None
 
 
 class Balance:
@@ -119,6 +149,7 @@ class Balance:
         """The same without a new batch. It is 1 until a batch has shown it."""
         return torch.where(self._unit > 0, self._unit, 1.0)
 
+    @np.errstate(all="ignore")  # a GradScaler lets some steps overflow
     def __call__(self, task: Pull, rules: RulesPull, unit: Tensor, own: float, share: float) -> tuple[Tensor, Tensor]:
         """Return the (2,) factors that keep one-way rules within their budgets, and the offset as a loss of value 0.
 
@@ -129,35 +160,37 @@ class Balance:
             own: The task's weight.
             share: As ``share_at`` gives it.
         """
-        sizes, p = task.gradient.abs().sum(dim=1), task.probabilities
-        used = sizes.sign()
-        others = used * rules.unmatched
+        like = task.gradient
+        xp: Any = np if like.is_cpu and like.numel() <= _QUICKER_IN_NUMPY else torch
+
+        def read(values: Any) -> Array:
+            if xp is np and isinstance(values, Tensor):
+                return values.numpy()
+            return values if xp is np else to_device(values, like.device, like.dtype)
+
+        def tensor(values: Array) -> Tensor:
+            return to_device(values, like.device, like.dtype)
+
+        gradient, served, unit_of_rule = read(rules.gradient), read(rules.served), read(unit)
+        sizes, p = abs(read(like)).sum(axis=1), None if task.probabilities is None else read(task.probabilities)
+        used = xp.sign(sizes)
+        others = used * read(rules.unmatched)
         # In proportion to p (1 - p), an offset acts as a shift of the logits, and spares the rows that are certain.
-        room = others[:, None] if p is None else others[:, None] * p.addcmul(p, p, value=-1)
-        totals = torch.stack([sizes, sizes * others, used, others]).sum(dim=1)
-        sums = self._mean(torch.cat([totals, rules.sizes, rules.net.flatten(), room.sum(dim=0)]))
-        pulls, by_label = sums[:6], sums[6:].view(3, -1)
-
+        room = xp.ones_like(read(like)) if p is None else p - p * p
+        totals = xp.stack([sizes, sizes * others, used, others]).sum(axis=1)
+        sums = xp.concatenate([totals, served @ abs(gradient).sum(axis=1), (served @ gradient).ravel(), others @ room])
+        sums = read(self._mean(tensor(sums)))
         self._balanced += 1
-        recent = self._recent.to(pulls)
-        moved = recent.lerp(pulls, 1 / min(self._balanced, _STEPS_REMEMBERED))
-        self._recent = torch.where(moved.isfinite(), moved, recent)
-        (of_task, of_others, all_rows, other_rows), of_rules = self._recent[:4], self._recent[4:]
-        # A rule may overrule the labels of the rows that it matches. They then pull harder than other rows do.
-        share_of_others = other_rows / all_rows
-        opposed = own * (of_task - of_others / share_of_others).clamp(min=0)
-        budget = torch.maximum(opposed.mul(2).add(of_task, alpha=share), LEAST_BUDGET * unit) / share_of_others
-        self.factors = (budget / of_rules).nan_to_num(1.0).clamp(max=1)
-
-        # What those labels pull back needs no offset.
-        left = (self.factors - opposed / of_rules.sum()).clamp(min=0) @ by_label[:2]
-        left = left * (-MOST_OFFSET * of_task / left.abs().sum()).clamp(min=-1)
-        most = own * MOST_SHIFT * (of_task if p is None else unit) / sums[2]
-        offset = room * (left / by_label[2]).clamp(-most, most).nan_to_num()
-        if p is not None and task.softmax:
-            offset = offset.addcmul(p, offset.sum(dim=1, keepdim=True), value=-1)
-        term = (offset * task.logits).nansum()
-        return self.factors, (term - term.detach()).nan_to_num()
+        recent = read(self._recent)
+        moved = recent + (sums[:6] - recent) / min(self._balanced, _STEPS_REMEMBERED)
+        recent, by_label = xp.where(xp.isfinite(moved), moved, recent), sums[6:].reshape(3, -1)
+        factors, to_offset = allowed_shares(xp, recent, own, share, unit_of_rule)
+        self._recent, self.factors, left = tensor(recent), tensor(factors), to_offset @ by_label[:2]
+        left = left * (MOST_OFFSET * recent[0] / (abs(left).sum() + _TINY)).clip(max=1)
+        most = own * MOST_SHIFT * (recent[0] if p is None else unit_of_rule) / (sums[2] + _TINY)
+        shift = (-left / (by_label[2] + _TINY)).clip(-most, most)
+        offset = room * shift - p * (room @ shift)[:, None] if task.softmax else room * shift
+        return self.factors, _Pulled.apply(task.logits, tensor(others[:, None] * offset))  # type: ignore[no-untyped-call]
 
     def _mean(self, values: Tensor) -> Tensor:
         if self.alone or not torch.distributed.is_initialized():

@@ -16,7 +16,7 @@ from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.targets import Targets, concept_weights, dense
-from lightning_dfdl.rules.terms import SLACK, Shares, Term
+from lightning_dfdl.rules.terms import SHARE_OF_SMALL, SLACK, Shares, Term
 
 DECISION_MARGIN, BOUND_MARGIN, PAIR_MARGIN = 1.0, 0.2, 0.03  # in logits
 SPREADS_IN_A_LOGIT = 0.5  # a regression has no logits, so its margins go by how much its values vary
@@ -152,18 +152,30 @@ class EntryCosts:
 
         So a tight invariance is trained to no move at all, which carries over to new rows.
         """
-        geometry = self.geometry
-        sign, within = self._beside(after, table.factors[pieces], table.limits[pieces])
-        free = within * (0.5 if self._kind == "regression" else 2.0) - PAIR_MARGIN * self._unit
+        geometry, regression = self.geometry, self._kind == "regression"
+        sign, stated = self._beside(after, table.factors[pieces], table.limits[pieces])
+        margin = PAIR_MARGIN * self._unit
         if form is Form.TREND:
             end, start = (self.scores(side, rows, table, pieces) for side in (after, before))
-            costs = (sign * (start - end) - free).relu()
-            return costs, ~(sign * (geometry.natural(start) - geometry.natural(end)) <= within + SLACK)
+            earlier, later = geometry.natural(start.detach()), geometry.natural(end.detach())
+            within = self.tolerance(table, pieces, earlier)
+            costs = (sign * (start - end) - (0.5 * within if regression else 2 * stated) + margin).relu()
+            return costs, ~(sign * (earlier - later) <= within + SLACK)
         places = to_device(rows, after.device)
         after, before = after.index_select(0, places), before.index_select(0, places)
+        within = self.tolerance(table, pieces, before.detach().abs().amin(dim=1)) if regression else stated
         same = form is Form.SAME
         broken = geometry.differs(after, before) if same else ~(geometry.shift(after, before) <= within + SLACK)
-        return geometry.apart(after, before, free.relu()), broken
+        return geometry.apart(after, before, (within * (0.5 if regression else 2.0) - margin).relu()), broken
+
+    def tolerance(self, table: PieceTable, pieces: Ints, start: Tensor) -> Tensor:
+        """Return how far each piece's probability or value may move from ``start``."""
+        within, relative, fitted = self._beside(
+            start, table.limits[pieces], table.relative[pieces], table.fitted[pieces]
+        )
+        size = start.abs() if self._kind == "regression" else torch.minimum(start, 1 - start)
+        within = torch.where(fitted > 0, torch.minimum(within, SHARE_OF_SMALL * size), within)
+        return torch.where(relative > 0, within * size, within)
 
     @staticmethod
     def _beside(scores: Tensor, *arrays: Any) -> tuple[Tensor, ...]:

@@ -62,8 +62,9 @@ def _worst_by_row(
         every = (rows + made.size * np.arange(count)[:, None]).T.ravel()
         scores = costs.scores(costs.geometry.prepared(torch.cat(list(tries))), every, table, pieces.repeat(count))
         signs = to_device(table.factors[pieces], device, scores.dtype)[:, None]
-        rising = signs * costs.geometry.natural(scores).reshape(-1, count)
-        falls = (rising[:, :, None] - rising[:, None, :]).flatten(1)
+        scores = costs.geometry.natural(scores)
+        rising, room = signs * scores.reshape(-1, count), costs.tolerance(table, pieces.repeat(count), scores)
+        falls = ((rising - room.reshape(-1, count))[:, :, None] - rising[:, None, :]).flatten(1)
         worst = falls.new_full((made.size, count * count), -torch.inf)
         worst.scatter_reduce_(0, to_device(rows, device)[:, None].expand_as(falls), falls, "amax")
         paired = ((stretches[:, :, None] == stretches[:, None, :]) & (stretches[:, :, None] >= 0)).triu(1)
@@ -95,7 +96,7 @@ def pairing(made: RuleBatch, first: Ints, second: Ints, kept: Bools | None = Non
     return replace(made, positions=positions)
 
 
-def candidates(made: RuleBatch, sweeps: Bools) -> list[tuple[int, int, Bools]]:
+def _candidates(made: RuleBatch, sweeps: Bools) -> list[tuple[int, int, Bools]]:
     """Return each (first, second) that some row may train on, with those rows. ``sweeps`` says which rules sweep."""
     assert made.stretches is not None
     stretches, count = made.stretches, made.stretches.shape[1]
@@ -111,7 +112,7 @@ def _worst_by_position(
     costs: EntryCosts, made: RuleBatch, tries: Sequence[Tensor], before: Tensor | None, sweeps: Bools
 ) -> tuple[Tensor, Tensor]:
     """Return each row's ``first`` and ``second`` that cost most over its positions. This waits for the device."""
-    options, sides = [(len(tries), 0, np.zeros(made.size, dtype=bool)), *candidates(made, sweeps)], [*tries, before]
+    options, sides = [(len(tries), 0, np.zeros(made.size, dtype=bool)), *_candidates(made, sweeps)], [*tries, before]
     by_option = []
     for first, second, rows in options:
         pair = pairing(made, np.full(made.size, first), np.full(made.size, second), rows[made.rows])

@@ -1,7 +1,8 @@
 """The concept head and its optimizer. They live outside the module, so that its checkpoint stays the plain model."""
 
+import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_dfdl.errors import DFDLWarning
 from lightning_dfdl.rules.fingerprint import digest
 from lightning_dfdl.rules.space import OutputSpace
 
+MOST_UNNAMED = 1000
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _ADAM_DEFAULTS: dict[str, Any] = {
     "beta1": 0.9,
@@ -30,6 +32,24 @@ def concept_keys(space: OutputSpace) -> list[str]:
     return [digest([name, meaning]) for name, meaning in zip(space.concepts, meanings, strict=True)]
 
 
+def with_few_concepts(space: OutputSpace, named: Iterable[str]) -> OutputSpace:
+    """Return the space with one concept for all that no rule speaks of, if those are very many.
+
+    The head would otherwise be as wide as the last layer, and double the cost of a step.
+    """
+    spoken_of = set(space.atoms_of(name for name in named if name in space.concepts))
+    kept = {
+        name: atoms for name, atoms in zip(space.concepts, space.members, strict=True) if spoken_of.intersection(atoms)
+    }
+    if space.regression or len(space.concepts) - len(kept) <= MOST_UNNAMED:
+        return space
+    kept[""] = tuple(sorted(set(range(len(space.atoms))).difference(*kept.values())))
+    smaller = copy.copy(space)
+    vars(smaller).pop("shares", None)
+    smaller.concepts, smaller.members = {name: place for place, name in enumerate(kept)}, list(kept.values())
+    return smaller
+
+
 class ConceptHead:
     """A linear map from the model's features to concept logits, trained by its own Adam."""
 
@@ -37,6 +57,15 @@ class ConceptHead:
         self._space, self._lr = space, lr
         self.linear: nn.Linear | None = None
         self._adam: dict[str, dict[str, Tensor]] = {}
+
+    @property
+    def space(self) -> OutputSpace:
+        """The space whose concepts it predicts."""
+        return self._space
+
+    def over(self, space: OutputSpace) -> "ConceptHead":
+        """Return a new head for other concepts."""
+        return ConceptHead(space, self._lr)
 
     def _build(self, width: int, dtype: torch.dtype) -> nn.Linear:
         concepts = len(self._space.concepts)

@@ -29,7 +29,7 @@ from lightning_dfdl.core.containers import to_device
 from lightning_dfdl.core.entry_costs import EntryCosts, by_rules, counted, picked
 from lightning_dfdl.core.flat import added_up, at, flattened, on_counterfactuals, on_real_rows, pooled
 from lightning_dfdl.core.hardest import hardest
-from lightning_dfdl.core.head import ConceptHead
+from lightning_dfdl.core.head import ConceptHead, with_few_concepts
 from lightning_dfdl.core.labels import check_labels
 from lightning_dfdl.core.layers import Layer
 from lightning_dfdl.core.outputs import OutputReader, Pull, Scores
@@ -128,8 +128,10 @@ class RuleLoss(nn.Module):
         vars(self).update(
             alpha=alpha if callable(alpha) else check_weight("alpha", alpha), layer=layer, pooling=pooling
         )
-        self.concept_head, self.adapting = ConceptHead(rules.compiled.space, head_lr), AdaptingWeights(rules)
         self.balanced, self.steps, self.updates = balanced and on != "head", steps, 0
+        space, named = rules.compiled.space, (name for rule in rules for part in parts(rule) for name in part.names)
+        self.concept_head = ConceptHead(with_few_concepts(space, named) if self.balanced else space, head_lr)
+        self.adapting = AdaptingWeights(rules)
         self.scale, self.balance = Scale(), Balance()
         self._compile()
 
@@ -144,12 +146,13 @@ class RuleLoss(nn.Module):
         self.sweeps = np.array([swept(rule) is not None for rule in rules])
         self.has_head = bool(self._shoulds.any() and space.concepts) and (self.beta > 0 or self.on != "output")
         self.trains_on_counterfactuals = self.beta < 1 or not self._shoulds.all()
+        of_head = self.concept_head.space
         for_head = [
-            [term for part in parts(rule) for term in part.for_head(space)] if should and self.has_head else []
+            [term for part in parts(rule) for term in part.for_head(of_head)] if should and self.has_head else []
             for rule, should in zip(rules, self._shoulds, strict=True)
         ]
         self._on_output = np.array([self.on != "head" or not terms for terms in for_head])
-        self._head_costs = EntryCosts(space, for_head, [False] * len(rules), of_head=True)
+        self._head_costs = EntryCosts(of_head, for_head, [False] * len(rules), of_head=True)
         self.output_costs = EntryCosts(space, compiled.terms, self.adapting.adapts.tolist(), hints=compiled.hints)
         # A mean binary cross-entropy divides by the labels too. Unscaled, these terms would swamp it.
         self._labels = len(space.labels) if space.multilabel else 1
@@ -260,8 +263,11 @@ class RuleLoss(nn.Module):
         self.adapting.load_state_dict(state.get("weights"))
         self.scale.load_state_dict(state.get("scale"))
         self.balance.load_state_dict(state.get("balance"))
-        self.progress = Progress(self.rules)
-        return self.concept_head.load_state_dict(state.get("head"))
+        self.progress, head, space = Progress(self.rules), state.get("head"), self.rules.compiled.space
+        if head and len(self.concept_head.space.concepts) < len(space.concepts) <= len(head["concepts"]):
+            self.concept_head = self.concept_head.over(space)  # it was stored with an output for every concept
+            self._compile()
+        return self.concept_head.load_state_dict(head)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, "updates": self.updates, **self.learned()}
@@ -348,7 +354,7 @@ class RuleLoss(nn.Module):
         gradient = self._reader.gradient((kinds @ costs[-1]).sum(), after.source, made.shape())
         of_rules = RulesPull.of(pull.gradient[:0] if gradient is None else gradient, made, self._kinds)
         share = share_at(self.updates, self.steps, alpha)
-        factors, offset = self.balance(pull, of_rules, hinge_unit / self._labels, own, share)
+        factors, offset = self.balance(pull, of_rules, hinge_unit.detach() / self._labels, own, share)
         return total + by_rule.dot((factors - 1) @ kinds + 1) + offset, terms
 
     @property
@@ -428,7 +434,7 @@ class RuleLoss(nn.Module):
         """Return the head's cross-entropy against the concepts of the real rows' labels."""
         if flat.targets is None:
             raise SetupError("The concept head learns from the rows' labels. Give the RuleBatch `targets`, or beta=0.")
-        rows, concepts, shares = concept_weights(self.rules.compiled.space, flat.targets)
+        rows, concepts, shares = concept_weights(self.concept_head.space, flat.targets)
         costs = picked(self.concept_head(features).log_softmax(dim=1), rows, concepts)
         weights = to_device(shares * flat.weights[rows], costs.device, costs.dtype)
         return costs.dot(weights if flat.used is None else weights * flat.used[to_device(rows, costs.device)])

@@ -26,13 +26,18 @@ class Form(Enum):
 
 
 class Piece(NamedTuple):
-    """One summand of a rule's cost. ``limit`` is a bound, or how far a score may move."""
+    """One summand of a rule's cost. ``limit`` is a bound, or how far a score may move.
+
+    A ``relative`` limit is a share of the score, and a ``fitted`` one shrinks with a small score, as in ``Trend``.
+    """
 
     form: Form
     on: Atoms = ()
     off: Atoms = ()
     factor: float = 1.0
     limit: float = 0.0
+    relative: bool = False
+    fitted: bool = False
 
 
 def pieces_of(term: Term, kind: Kind, *, hinged: bool) -> Iterator[Piece]:
@@ -55,9 +60,11 @@ def pieces_of(term: Term, kind: Kind, *, hinged: bool) -> Iterator[Piece]:
             if kind == "regression" or term.low > 0 or term.high < 1:  # every probability is at least 0
                 yield Piece(Form.BOUND, term.atoms, factor=1 if floor else -1, limit=term.low if floor else term.high)
         case Trend():
-            yield Piece(Form.TREND, term.atoms, factor=term.sign, limit=term.within)
+            yield Piece(
+                Form.TREND, term.atoms, factor=term.sign, limit=term.within, relative=term.relative, fitted=term.fitted
+            )
         case Steady():
-            yield Piece(Form.STEADY, limit=term.within)
+            yield Piece(Form.STEADY, limit=term.within, relative=term.relative)
         case SameDecision():
             yield Piece(Form.SAME if hinged else Form.LABEL)
         case _:
@@ -78,6 +85,7 @@ class PieceTable:
         self._starts = np.cumsum(self._counts) - self._counts
         self._one_each = bool((self._counts == 1).all())
         self.factors, self.limits = np.array([(piece.factor, piece.limit) for piece in pieces], dtype=np.float64).T
+        self.relative, self.fitted = np.array([(piece.relative, piece.fitted) for piece in pieces]).T
         sets = {key: place for place, key in enumerate(dict.fromkeys((piece.on, piece.off) for piece in pieces))}
         self._sets = np.array([sets[piece.on, piece.off] for piece in pieces])
         self._lengths = np.array([max(len(on) + len(off), 1) for on, off in sets])

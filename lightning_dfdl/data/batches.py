@@ -15,7 +15,7 @@ from lightning_dfdl.core.containers import cloned, has_rows, leaves, shallow, to
 from lightning_dfdl.core.isolation import own_randomness
 from lightning_dfdl.data.ahead import Ahead, Edits
 from lightning_dfdl.data.blending import Collate, blends_rows, collated_apart
-from lightning_dfdl.data.drawing import Drawn, Row, draw, keys_of
+from lightning_dfdl.data.drawing import Drawn, Row, Unfetched, draw, keys_of
 from lightning_dfdl.data.marking import Marker
 from lightning_dfdl.data.mixing import drawn_target
 from lightning_dfdl.data.position_batches import MarkedBatch
@@ -94,19 +94,21 @@ class BatchMaker:
             _ = self.source.labels_are_names
 
     def __call__(self, rows: Sequence[Row]) -> Prepared:
-        samples, present = [row.sample for row in rows], [row for row in rows if row.sample is not None]
         self._batches += 1
         try:
             if self.source.index is None and self._batches <= _BATCHES_NOTICED:
-                self.source.notice([row.sample for row in present])
-            if present and self.collate is default_collate and (prepared := self._stacked(rows)):
+                self.source.notice([row.sample for row in rows if row.sample is not None])
+            if rows and self.collate is default_collate and (prepared := self._stacked(rows)):
                 return prepared
+            rows = list(rows)
+            present = [row for row in rows if row.sample is not None]
             with own_randomness():
                 made, notes, mixed = self._sample_by_sample(present) if present else (None, Notes(), {})
         except Exception as error:
             if not self._settings.lenient:
                 raise
             made, notes, mixed = None, Notes(problem=described(error)), {}
+        samples = [row.sample for row in rows]
         if mixed:
             replaced = {id(present[place]): sample for place, sample in mixed.items()}
             samples = [replaced.get(id(row), row.sample) for row in rows]
@@ -144,8 +146,11 @@ class BatchMaker:
         source, form, first = self.source, self.source.samples, rows[0].sample
         if not self._quick or source.by_position or first is None or not form.reads_batches(first):
             return None
-        batch = default_collate([row.sample for row in rows])
-        inputs, numbers = form.inputs(batch), tuple([row.number for row in rows])
+        if isinstance(rows, Unfetched):
+            batch, numbers = rows.collated(), tuple(rows.numbers)
+        else:
+            batch, numbers = default_collate([row.sample for row in rows]), tuple(row.number for row in rows)
+        inputs = form.inputs(batch)
         if not (isinstance(inputs, Tensor) and form.encodes if source.records is not None else _is_table(inputs)):
             self._quick = False
             return None

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.utils.data import TensorDataset
 
 from lightning_dfdl.data.sources import Source
 from lightning_dfdl.drawing.choosing import NO_RULE
@@ -23,6 +25,24 @@ class Row(NamedTuple):
     number: int
     sample: Any
     origin: int = 0
+
+
+class Unfetched(Sequence[Row]):
+    """Some rows of a TensorDataset, which is far quicker to index by the batch than by the row."""
+
+    def __init__(self, dataset: TensorDataset, numbers: list[int]) -> None:
+        self._dataset, self.numbers = dataset, numbers
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, place: Any) -> Any:
+        return Row(self.numbers[place], self._dataset[self.numbers[place]])
+
+    def collated(self) -> list[torch.Tensor]:
+        """Return the batch that ``default_collate`` would."""
+        index = torch.from_numpy(np.array(self.numbers))
+        return [tensor[index].contiguous() for tensor in self._dataset.tensors]
 
 
 @dataclass
@@ -64,6 +84,8 @@ class Drawn:
 
 def keys_of(rows: Sequence[Row]) -> Ints:
     """Return the number from which each row's random numbers follow."""
+    if isinstance(rows, Unfetched):
+        return np.array(rows.numbers)
     return np.array([row.number + row.origin * _ORIGIN % 2**62 for row in rows])
 
 

@@ -5,7 +5,7 @@ import io
 import pickle
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from numbers import Integral
@@ -13,13 +13,13 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset, get_worker_info
 
 from lightning_dfdl.core.containers import shallow
 from lightning_dfdl.core.hooks import end_workers
 from lightning_dfdl.data.ahead import Announcing, can_be_read_ahead
 from lightning_dfdl.data.batches import BatchMaker, Prepared
-from lightning_dfdl.data.drawing import Drawn, Row
+from lightning_dfdl.data.drawing import Drawn, Row, Unfetched
 from lightning_dfdl.data.samples import Picker, SampleFormat
 from lightning_dfdl.data.sources import NOT_BY_NUMBER, PLAIN_LOOP
 from lightning_dfdl.drawing.choosing import NO_RULE
@@ -54,11 +54,13 @@ class _Numbered(_Proxy, Dataset[Any]):
     def __getitem__(self, row: int) -> Any:
         return self._dfdl_dataset[row]
 
-    def __getitems__(self, rows: list[Any]) -> list[Row]:
+    def __getitems__(self, rows: list[Any]) -> Sequence[Row]:
         """Only the loader's fetcher calls this, so only it sees row numbers."""
         if rows and not isinstance(rows[0], Integral | torch.Tensor):
             raise SetupError(f"The loader's sampler yields {rows[0]!r}. {NOT_BY_NUMBER}")
         dataset = self._dfdl_dataset
+        if type(dataset) is TensorDataset and not any(tensor.is_sparse for tensor in dataset.tensors):
+            return Unfetched(dataset, list(map(int, rows)))
         fetch = getattr(dataset, "__getitems__", None)
         samples = fetch(rows) if fetch else [dataset[row] for row in rows]
         if not isinstance(samples, list):
@@ -186,9 +188,12 @@ class Passes:
             yield [each[0], *(prepared._replace(batch=each[0].batch) for prepared in each[1:])]
 
 
-def _by_each(makers: list[BatchMaker], rows: list[Row]) -> list[Prepared]:
+def _by_each(makers: list[BatchMaker], rows: Sequence[Row]) -> list[Prepared]:
     """A collate function may pop a sample's keys, so further makers get copies."""
-    copies = [[row._replace(sample=shallow(row.sample)) for row in rows] for _ in makers[1:]]
+    copies = [
+        rows if isinstance(rows, Unfetched) else [row._replace(sample=shallow(row.sample)) for row in rows]
+        for _ in makers[1:]
+    ]
     return [maker(own) for maker, own in zip(makers, [rows, *copies], strict=True)]
 
 

@@ -151,7 +151,7 @@ class DomainFaithfulCallback(Callback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_loss" not in state:  # as release 0.1.0 pickled it
             new = DomainFaithfulCallback(**old_pickles.callback_arguments(state))
-            new._loss.concept_head.load_state_dict(old_pickles.head_state(state))
+            new._loss.restore({"head": old_pickles.head_state(state)})
             state = state | vars(new)  # a subclass keeps its own attributes
         vars(self).update(state)
 
@@ -305,7 +305,7 @@ class DomainFaithfulCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict.get("version"), STATE_VERSION, "The checkpoint's DomainFaithfulCallback state")
-        kept, concepts = self._loss.restore(callback_state(state_dict)), self.rules.compiled.space.concepts
+        kept, concepts = self._loss.restore(callback_state(state_dict)), self._loss.concept_head.space.concepts
         changes = _changes(state_dict["rules"], self.rules.compiled.digests)
         if state_dict["head"] is not None and (changes or kept < len(concepts)):
             changes.append(f"the concept head keeps its weights for {kept} of {len(concepts)} concepts")

@@ -191,3 +191,23 @@ def test_relations_of_labels_are_refused_by_name_elsewhere(space, then):
 def test_a_bin_has_no_probability_to_bound():
     with pytest.raises(DFDLError, match="Rule 'rule': A bin has no probability"):
         setting("value", AtLeast("low", 0.5))
+
+
+@pytest.mark.parametrize(
+    ("then", "before", "after", "broken"),
+    [
+        (Increasing("a"), [0.01, 0.01, 0.5], [0.001, 0.009, 0.495], [True, False, False]),
+        (Increasing("a", within="2%"), [1000, 1000, -1], [985, 975, -1.5], [False, True, True]),
+        (Unchanged(within="2%"), [1000, 1000, 0.1], [1015, 975, 0.11], [False, True, True]),
+    ],
+    ids=["small risk", "direction", "invariance"],
+)
+def test_training_has_the_audits_tolerances(then, before, after, broken):
+    values = before[0] > 1
+    rule = Rule("rule", Always(), then, SetField(0, 1), target=0.99)
+    loss = RuleLoss(RuleSet([rule], ["a"], regression=True) if values else RuleSet([rule], ["b", "a"]))
+    before, after = (
+        torch.tensor(side)[:, None].double() if values else logit(side)[:, None] for side in (before, after)
+    )
+    (found,) = loss.output_costs(after, RuleBatch(None, 3, np.arange(3), np.zeros(3, int), np.ones(3)), before)
+    assert found.broken.tolist() == broken and (found.costs[found.broken] > 0).all()

@@ -200,3 +200,17 @@ def test_a_must_gives_way_to_the_task_and_says_so(said):
     with pytest.warns(UserWarning, match="gave way to the task"):
         trainer(DomainFaithfulCallback(rules), max_epochs=12).fit(module, data)
     assert np.mean((module(X).argmax(dim=1) == y).numpy()) > 0.95 and "rests on the guard" in said()
+
+
+def test_very_many_labels_that_no_rule_names_share_one_concept():
+    rules = RuleSet([Rule("r", Between(low=9, field=0), "7", SetField(0, 9.0))], range(1500))
+    net, y = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1500)), torch.tensor([7, 3, 1200, 7])
+    narrow, whole = RuleLoss(rules), RuleLoss(rules, balanced=False)
+    batch, made = next(iter(RuleLoader(DataLoader(TensorDataset(X[:4], y), 4), rules)))
+    for rule_loss in (whole, narrow):
+        with rule_loss.watch(net, batch) as step:
+            task = F.cross_entropy(net(batch[0]), y)
+        step.total(task, made, lambda batch: net(batch[0]))
+    torch.testing.assert_close(step.terms["concept_loss"], F.cross_entropy(narrow.head(net[0](X[:4])), (y != 7).long()))
+    narrow.load_state_dict(whole.state_dict())
+    assert_same(narrow.head, whole.head)

@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dfdl import DFDLError, DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet, audit
+from lightning_dfdl import DFDLError, DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleLoader, RuleSet, audit
 from lightning_dfdl.rules import Always, AtMost, Between, Equals, Increasing, SetField
 from tests.training.world import Validated, assert_same, trainer
 
@@ -128,3 +128,30 @@ def test_values_and_several_labels_come_in_the_labels_order():
 def test_a_table_that_does_not_fit_is_refused(table, options, message):
     with pytest.raises(DFDLError, match=message):
         RuleAugmentDataModule.from_table(table, RuleSet([MINORS], RULES.labels), **{"target": "granted", **options})
+
+
+def test_many_batches_are_encoded_at_once_and_come_out_the_same():
+    calls = []
+
+    def counting(table):
+        calls.append(len(table))
+        return ENCODER.transform(table)
+
+    def batches(rows):
+        loader = RuleLoader(DataLoader(rows, 4), RULES, records=TABLE, encode_batch=counting)
+        calls.clear()
+        return [(batch, made.batch, made.more, made.before, made.rules, made.matches) for batch, made in loader]
+
+    rows = TensorDataset(encoded(TABLE), torch.arange(64) % 2)
+    one_by_one = batches(list(rows))
+    assert len(calls) == 16
+    torch.testing.assert_close(batches(rows), one_by_one)
+    assert len(calls) == 2
+
+
+def test_rows_that_are_written_to_during_a_pass_are_edited_as_they_are_then():
+    rows = TensorDataset(torch.zeros(12, 2), torch.zeros(12).long())
+    rules = RuleSet([Rule("high", Between(low=2, field=1), "no", SetField(1, 2.0))], RULES.labels)
+    for number, (_, made) in enumerate(RuleLoader(DataLoader(rows, 4), rules)):
+        assert made.batch[0].tolist() == [[number, 2]] * 4
+        rows.tensors[0].add_(1)
