@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,6 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs in several proce
 import pytest
 import torch
 
+from lightning_dfdl.cli.main import main
 from tests.ranks import TwoRanks
 
 with suppress(ImportError):  # `make gpu-check` runs without the development tools
@@ -25,6 +27,22 @@ def pytest_runtest_setup(item):
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)  # a seed_everything of another test
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def dfdl(monkeypatch, capsys):
+    """Run the command, check its status, and return all that it printed, singly spaced."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def call(*words, status=0):
+        monkeypatch.setattr(sys, "argv", ["dfdl", *words])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed
+        return " ".join((printed.out + printed.err).split())
+
+    return call
 
 
 @pytest.fixture(scope="session")

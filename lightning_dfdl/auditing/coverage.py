@@ -12,6 +12,7 @@ from scipy import sparse
 
 from lightning_dfdl.drawing.index import RowIndex
 from lightning_dfdl.errors import DataError
+from lightning_dfdl.frames import Frame
 from lightning_dfdl.frames.frame import as_rows
 from lightning_dfdl.rules.adherence import Tally
 from lightning_dfdl.rules.positions import check_whole_rows
@@ -28,10 +29,17 @@ def aligned(what: str, values: Any, rows: int, *, listed: bool = True) -> Any:
     return values
 
 
-def label_counts(rules: RuleSet, tally: Tally, targets: Targets, rows: Ints, numbers: Ints) -> Ints:
-    """Judge the labels as a model's predictions are judged. Rows without a label do not count."""
-    labels = as_predictions(rules.compiled.space, targets)
-    return np.asarray(tally.count(labels, rows[labels.valid[rows]], numbers[labels.valid[rows]]))
+def label_counts(
+    rules: RuleSet, tally: Tally, targets: Targets, rows: Ints, numbers: Ints, frame: Frame | None = None
+) -> Ints:
+    """Judge the labels as a model's predictions are judged. Rows without a label do not count.
+
+    Without the rows' ``frame``, neither does a rule whose bound reads a column.
+    """
+    compiled = rules.compiled
+    labels = as_predictions(compiled.space, targets)._replace(cells={} if frame is None else compiled.cells(frame))
+    known = labels.valid[rows] & (~compiled.reads_cells[numbers] | (frame is not None))
+    return np.asarray(tally.count(labels, rows[known], numbers[known]))
 
 
 class Clashes:
@@ -100,7 +108,7 @@ def coverage(
     0  prize        1       0.5       0.0        0.0              1.0
     """
     check_whole_rows(rules, "coverage", "Use audit(model, loader, rules), whose table has the labels' agreement.")
-    index = RowIndex.of_frame(rules, rules.compiled.conditions.frame(records), row_numbers, precedence=False)
+    index = RowIndex.of_frame(rules, read := rules.compiled.conditions.frame(records), row_numbers, precedence=False)
     tally, (rows, matched) = Tally(rules), index.pairs()
     overlaps = np.bincount(matched[np.bincount(rows)[rows] > 1], minlength=len(rules))
     shares = {"coverage": index.support, "overlaps": overlaps, "conflicts": Clashes(rules).in_rows(index).sum(axis=0)}
@@ -108,5 +116,5 @@ def coverage(
     frame = frame.assign(**{name: counts / len(index) for name, counts in shares.items()})
     if targets is not None:
         labels = read_targets(rules.compiled.space, aligned("targets", targets, len(index)))
-        frame["label_agreement"] = tally.scores(label_counts(rules, tally, labels, rows, matched))
+        frame["label_agreement"] = tally.scores(label_counts(rules, tally, labels, rows, matched, read))
     return frame

@@ -110,7 +110,7 @@ class Evidence:
         weights = (
             shares(answers.owners[lines] * len(self.branches.rules) + entries) if by_position else np.ones(len(lines))
         )
-        labels, on = as_predictions(self._space, targets), sparse.csr_array(said.on)
+        labels, on = as_predictions(self._space, targets)._replace(cells=said.cells), sparse.csr_array(said.on)
         for counts, own in self._by_group(rows.numbers[answers.owners[lines]]):
             line, entry, weight = lines[own], entries[own], weights[own]
             known = labels.valid[line]

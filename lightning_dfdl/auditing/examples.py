@@ -59,7 +59,11 @@ def marked_positions(broken: Bools, covered: int) -> str:
 
 def score_name(space: OutputSpace, atoms: tuple[int, ...]) -> str:
     """Name what ``Predictions.mass`` gives for these atoms."""
-    return space.labels[0] if space.regression else " or ".join(space.atoms[atom] for atom in atoms)
+    return (
+        space.labels[atoms[0] if space.width > 1 else 0]
+        if space.regression
+        else " or ".join(space.atoms[atom] for atom in atoms)
+    )
 
 
 def _text(value: Any) -> str:
@@ -112,7 +116,7 @@ class WorstCases:
         space, before, after = self._space, sides[0], sides[-1]
         term = min(terms, key=lambda term: margins([term], after, before)[0])
         atoms = getattr(term, "atoms", ()) or getattr(term, "given", ())[-1:]
-        if not atoms and not space.regression:  # the label that moves most
+        if not atoms and space.width > 1:  # the label that moves most
             atoms = (1 if space.binary else int(np.abs(after.scores - before.scores).argmax()),)
         words: dict[str, Any] = {"record": str(record)[:_LENGTH]}
         for prefix, side in zip(("", "edited_"), sides, strict=False):

@@ -125,7 +125,7 @@ class Hunt:
         try:
             if probe and edits and encode and reaches_model(rows.frame.take(tries.rows), tries.frame, encode) is False:
                 raise _NotMeasured(unseen(fields_drawn(rule) if plan is None else plan.fields))
-            return self._subject.answers_to(tries, rows, rule_index)
+            return self._subject.answers_to(tries, rows, rule_index).beside(self._rules.compiled.cells(tries.frame))
         except _NotMeasured:
             raise
         except Exception as error:

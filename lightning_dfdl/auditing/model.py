@@ -83,8 +83,8 @@ def audit(
         rules: The rules.
         forward: ``fn(model, batch)`` that returns the outputs. By default the model is called on the inputs.
         inputs: As for ``RuleAugmentDataModule``.
-        target: A table's column of true labels, which the model does not get. For a loader, as for
-            ``RuleAugmentDataModule``. A target may be -1 where there is no label.
+        target: A table's column of true labels, or one for each output, which the model does not get. For a loader,
+            as for ``RuleAugmentDataModule``. A target may be -1 where there is no label.
         records: The raw rows that rules read, in the data set's order: a list, a DataFrame or a Hugging Face data
             set. For a data module, also ``{"val": rows}``.
         encode: Turns a new record into a sample's inputs.
@@ -172,11 +172,12 @@ def _one_by_one(encode: Callable[[Any], Any], table: Any) -> list[Any]:
 def _of_table(model: Any, table: Any, rules: RuleSet, target: Any, encoder: Any, by: Any, options: Options) -> Audit:
     check_whole_rows(rules, "an audit of a table", "Pass a DataLoader.")
     data, numbers, labels = {"data": type(table).__name__}, None, None
+    targets = target if isinstance(target, list) else [] if target is None else [target]
     if isinstance(table, str | PathLike):
-        data, file = named_with_digest("data", table), DataFile(table, rules, [target])
-        aside = [] if target is None else [file.table.place(target)]
+        data, file = named_with_digest("data", table), DataFile(table, rules, targets)
+        aside = list(map(file.table.place, targets))
         table, numbers = file.frame(rules.missing, aside=aside), file.table.numbers
-    if by is not None and target in (by if isinstance(by, list | tuple) else [by] * isinstance(by, str)):
+    if any(own in (by if isinstance(by, list | tuple) else [by] * isinstance(by, str)) for own in targets):
         raise SetupError(f"by= names the target, {target!r}, which is taken off the table. Pass its values instead.")
     if target is not None:
         table, labels = split_off(table, target)

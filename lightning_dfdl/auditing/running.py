@@ -76,7 +76,7 @@ def run(subject: Subject, options: Options, groups: Grouping | None, doubt: Doub
             )
             labels = np.fromiter((checksum(plain(label)) for label in rows.labels), np.int64)
             digest.update(np.column_stack([rows.frame.checksums(), labels]).tobytes())
-            answers = subject.answers(rows)
+            answers = subject.answers(rows).beside(rules.compiled.cells(rows.frame))
             evidence.add_real(rows, answers, subject.targets(rows, answers), groups and groups(rows))
             present[rows.numbers] = True
             bar.advance(task, len(rows.numbers))

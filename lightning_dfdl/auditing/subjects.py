@@ -1,7 +1,7 @@
 """What an audit questions: some rows, and a model that answers for them and for their counterfactuals."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,7 @@ from lightning_dfdl.frames import Frame
 from lightning_dfdl.frames.column import objects
 from lightning_dfdl.predicting.given import Given
 from lightning_dfdl.rules.binding import Where, named_rows
-from lightning_dfdl.rules.predictions import Bools, Ints, Predictions
+from lightning_dfdl.rules.predictions import Bools, Floats, Ints, Predictions
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.targets import Targets, by_name, read_targets
 
@@ -62,6 +62,11 @@ class Answers:
     def first_lines(self, rows: Ints) -> Ints:
         """Return where some rows' lines start."""
         return np.searchsorted(self.owners, rows)
+
+    def beside(self, cells: Mapping[str, Floats]) -> "Answers":
+        """Return them with each row's numbers in the columns that bounds read."""
+        self.said = self.said._replace(cells={name: values[self.owners] for name, values in cells.items()})
+        return self
 
     def covered(self, rule_index: int) -> Ints:
         """Return the lines that a rule speaks of, given that it stands on their rows."""

@@ -34,7 +34,7 @@ class TaskFigures:
         said, truth = predictions.take(known), labels.on[known]
         stated = ~np.isnan(targets[known]) if self._space.multilabel else np.ones(truth.shape, dtype=bool)
         if self._space.regression:
-            self._sum += np.square(said.scores - targets[known]).sum()
+            self._sum += np.square(said.scores - targets[known]).mean(axis=1).sum()
         else:
             self._sum += (said.on & truth).sum() * (1 + self._space.multilabel)
         self._count += int((said.on & stated).sum() + truth.sum() if self._space.multilabel else known.sum())

@@ -87,7 +87,7 @@ class GuardedTable:
 
     def _decision(self, predicted: Any) -> Any:
         if self._space.regression:
-            return float(predicted)
+            return float(predicted) if self._space.width == 1 else ", ".join(f"{value:.10g}" for value in predicted)
         if self._space.single:
             return self._space.atoms[predicted]
         return ", ".join(self._space.atoms[label] for label in np.flatnonzero(predicted))
@@ -105,8 +105,8 @@ class GuardedTable:
                 f"No decision. {self._problems[row]}" if row in self._problems else decided.explain(row) for row in rows
             ],
         }
-        if self._scored and not self._space.regression:
-            names = self._space.atoms[-decided.scores.shape[1] :]
+        if self._scored and (not self._space.regression or self._space.width > 1):
+            names = (self._space.atoms or self._space.labels)[-decided.scores.shape[1] :]
             found |= {
                 f"guarded {name}": answered(own.tolist()) for name, own in zip(names, decided.scores.T, strict=True)
             }

@@ -14,7 +14,8 @@ from lightning_dfdl.cli.outcomes import Outcomes, column_of
 from lightning_dfdl.errors import MissingColumnError, RuleError, SetupError
 from lightning_dfdl.frames import Frame
 from lightning_dfdl.frames.records import TEXT
-from lightning_dfdl.rules import AtLeast, AtMost, Implies, Never, NotTogether
+from lightning_dfdl.rules import Implies, Never, NotTogether
+from lightning_dfdl.rules.consequences import Bound
 from lightning_dfdl.rules.data_files import DataFile
 from lightning_dfdl.rules.files import RuleFile, parse_range, read_rules, split_list
 from lightning_dfdl.rules.rule import Rule, parts
@@ -75,7 +76,14 @@ class Sheet:
         """Read the file, given the labels and the table's columns as far as they are known."""
         groups = _concepts(self.concepts or (), self.names)
         return read_rules(
-            self.file, names, groups, multilabel=self.multilabel, encoding=self.encoding, tab=self.tab, columns=header
+            self.file,
+            names,
+            groups,
+            multilabel=self.multilabel,
+            regression=self.regression,
+            encoding=self.encoding,
+            tab=self.tab,
+            columns=header,
         )
 
     @warnings_as_notes()
@@ -150,8 +158,10 @@ def open_workspace(
 
 def _inferred(rules: Sequence[Rule], data: Data | None, sheet: Sheet) -> list[str]:
     named = list(dict.fromkeys(_named(rules)))
-    bounds = [part.p for rule in rules for part in parts(rule) if isinstance(part, AtLeast | AtMost)]
-    if len(named) == 1 and (sheet.regression or not all(0 <= bound <= 1 for bound in bounds)):
+    bounds = [part for rule in rules for part in parts(rule) if isinstance(part, Bound)]
+    if (sheet.regression and len(named) > 1) or not all(bound.plain for bound in bounds):
+        raise RuleError("The rules name several numbers. Pass --regression, and the model's outputs as --labels.")
+    if len(named) == 1 and (sheet.regression or not all(0 <= bound.p <= 1 for bound in bounds)):
         note(
             f"{named[0]!r} was taken for a predicted number."
             + " A bound on it is no probability." * (not sheet.regression)

@@ -131,6 +131,7 @@ class Maker:
         always = np.array([type(rule.when) is Always for rule in rules])
         self.satisfies = satisfies & ~chooser.tests_original
         self._tested = ~(always | fixed | satisfies | (chooser.tests_original & ~self.sweeping))
+        self._tested |= self._compiled.reads_cells
         self._editors: dict[int, Editor] = {}
         self._sweeps: dict[int, Sweep] = {}
         self._domains: dict[Field, Domain] = {}

@@ -408,8 +408,14 @@ def is_table(rows: object) -> bool:
     return isinstance(rows, Frame) or hasattr(rows, "columns")
 
 
-def split_off(rows: Any, name: Field) -> tuple[Any, list[Any]]:
-    """Return a table without one of its columns, such as the target, and that column's values."""
+def split_off(rows: Any, name: Field | list[Field]) -> tuple[Any, list[Any]]:
+    """Return a table without one of its columns, such as the target, and that column's values, or several's."""
+    if isinstance(name, list):
+        columns = []
+        for own in name:
+            rows, values = split_off(rows, own)
+            columns.append(values)
+        return rows, [[np.nan if value is None else value for value in row] for row in zip(*columns, strict=True)]
     frame = frame_of(rows)
     name, values = frame.name_of(name), [None if is_null(value) else value for value in map(plain, frame.cells(name))]
     if isinstance(frame, Table):

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_dfdl.rules.predictions import Bools, Predictions
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import Forbidden, Range, Shares, Term, Wanted, obeyed
+from lightning_dfdl.rules.terms import Forbidden, Range, Shares, Term, Wanted, columns_read, obeyed
 
 _BETTER_THAN_CHANCE = 4.0  # in odds: 80% against a coin's 50%
 
@@ -28,7 +28,7 @@ def claim_of(space: OutputSpace, terms: Sequence[Term]) -> Claim | None:
     """
     hard: list[Term] = []
     promised = 1.0
-    for term in (term for term in terms if not term.paired):
+    for term in (term for term in terms if not term.paired and not columns_read([term])):
         if isinstance(term, Shares):
             share, atoms = max(zip(term.probabilities, term.sets, strict=True))
             hard, promised = [*hard, Wanted(atoms)], min(promised, share)

@@ -1,19 +1,23 @@
 """A rule set as the rest of the package reads it: terms, matching, and which rule stands where several conflict."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
+from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames.column import Array
 from lightning_dfdl.rules.binding import Conditions, Where, door_of
 from lightning_dfdl.rules.conflicts import bounds_on, interval_of, pair_satisfiable, satisfiable
 from lightning_dfdl.rules.fingerprint import rule_digests
+from lightning_dfdl.rules.matchers import And, Between, as_condition
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.rule import LEVELS, Rule, parts
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import Atoms, Shares, Term, Trend, Wanted
+from lightning_dfdl.rules.terms import Atoms, Shares, Term, Trend, Wanted, columns_read
 
 MUST = 0
 _REMEMBERED = 100_000
@@ -24,6 +28,9 @@ class CompiledRules:
 
     Attributes:
         terms: Each rule's terms.
+        columns: Those that bounds read.
+        rules: The rules as they are matched. One whose bound reads a column applies where that holds a number.
+        reads_cells: Which rules those are.
         ranks: Each rule's level, where 0 is a must.
         ranked: Whether precedence can matter: there is a must, or there are two levels.
         paired: Which rules compare a row with its counterfactual.
@@ -39,6 +46,9 @@ class CompiledRules:
             raise RuleError("\n".join(problems))
         self._rules, self.space, self.missing = rules, space, tuple(missing)
         self.terms = [tuple(term for part in parts(rule) for term in space.terms_of(part)) for rule in rules]
+        self.columns = columns_read(term for terms in self.terms for term in terms)
+        self.rules = list(map(_where_bounded, rules, self.terms))
+        self.reads_cells = np.array([own is not rule for own, rule in zip(self.rules, rules, strict=True)])
         self.ranks = [LEVELS.index(rule.level) for rule in rules]
         self.ranked = MUST in self.ranks or len(set(self.ranks)) > 1
         self.paired = [any(term.paired for term in terms) for terms in self.terms]
@@ -64,7 +74,11 @@ class CompiledRules:
     @cached_property
     def conditions(self) -> Conditions:
         """Every rule's ``when``, which also makes the frames that they read."""
-        return Conditions(self._rules, door_of(self._rules, self.missing))
+        return Conditions(self.rules, door_of(self.rules, self.missing))
+
+    def cells(self, frame: Frame, columns: Iterable[str] | None = None) -> dict[str, Array]:
+        """Return the numbers in the columns that bounds read, or in some of them."""
+        return {name: frame.column(name).numbers for name in (self.columns if columns is None else columns)}
 
     @cached_property
     def digests(self) -> dict[str, dict[str, str]]:
@@ -236,6 +250,11 @@ class CompiledRules:
             elif term.paired:
                 return True
         return False
+
+
+def _where_bounded(rule: Rule, terms: Sequence[Term]) -> Rule:
+    known = tuple(Between(field=name) for name in columns_read(terms))
+    return replace(rule, when=And((as_condition(rule.when), *known))) if known else rule
 
 
 def _shares(terms: Sequence[Term]) -> list[Term]:

@@ -8,7 +8,20 @@ import numpy as np
 from scipy import optimize, sparse
 
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import SLACK, Atoms, Forbidden, Range, Shares, Steady, Term, Trend, Wanted
+from lightning_dfdl.rules.terms import (
+    SLACK,
+    Atoms,
+    Forbidden,
+    Linear,
+    Range,
+    Shares,
+    Steady,
+    Term,
+    Trend,
+    Wanted,
+    factors_of,
+    linear,
+)
 
 _TIE = 1e-5  # a label that only ties with another is not the prediction
 _ROUNDING = 1e-9
@@ -24,7 +37,7 @@ def satisfiable(space: OutputSpace, terms: Iterable[Term]) -> bool:
     forbidden = {atom for term in given if isinstance(term, Forbidden) for atom in term.atoms}
     ranges = [term for term in given if isinstance(term, Range)]
     if space.regression:
-        return _some_value(space, wanted, forbidden, ranges)
+        return _some_values(space, given) and (not space.atoms or _some_value(space, wanted, forbidden, ranges))
     if space.multilabel:
         return _some_labels(space, wanted, forbidden, ranges)
     allowed = set.intersection(*(set(term.atoms) for term in wanted)) - forbidden if wanted else None
@@ -40,7 +53,7 @@ def interval_of(space: OutputSpace, terms: Iterable[Term]) -> tuple[float, float
 
     That number is the second of two labels' probability, or the value of a regression without bins.
     """
-    if not (space.binary or (space.regression and not space.atoms)):
+    if not (space.binary or (space.regression and not space.atoms and space.width == 1)):
         return None
     low, high = (0.0, 1.0) if space.binary else (-math.inf, math.inf)
     for term in terms:
@@ -51,6 +64,9 @@ def interval_of(space: OutputSpace, terms: Iterable[Term]) -> tuple[float, float
                 (1 - term.high - _ROUNDING, 1 - term.low + _ROUNDING) if term.atoms == (0,) else (term.low, term.high)
             )
             low, high = max(low, least), min(high, most)
+        elif isinstance(term, Linear):
+            edge = math.nan if term.columns else term.low / term.factors[0]
+            low, high = (max(low, edge), high) if term.factors[0] > 0 else (low, min(high, edge))
         elif not term.paired:
             named = term.support if isinstance(term, Shares) else getattr(term, "atoms", ())
             first, second = ((atom in named) != isinstance(term, Forbidden) for atom in (0, 1))
@@ -89,7 +105,7 @@ def bounds_on(space: OutputSpace, atoms: Atoms, terms: Iterable[Term]) -> tuple[
     for term in terms:
         if space.regression and isinstance(term, Wanted):
             low, high = max(low, space.edges[term.atoms, 0].min()), min(high, space.edges[term.atoms, 1].max())
-        elif space.regression and isinstance(term, Range):
+        elif space.regression and isinstance(term, Range) and term.atoms == atoms:
             low, high = max(low, term.low), min(high, term.high)
         elif not space.regression and isinstance(term, Range | Wanted | Forbidden) and not getattr(term, "given", ()):
             least, most = _own_bounds(space, term)
@@ -115,7 +131,7 @@ def pair_satisfiable(space: OutputSpace, pair: Term, before: Sequence[Term], aft
         return not _must_fall(space, pair.atoms, pair.within, *(before, after)[:: pair.sign])
     if isinstance(pair, Steady):
         named = {atom for term in (*before, *after) for atom in getattr(term, "atoms", ())}
-        scores = [()] if space.regression else [(atom,) for atom in named]
+        scores = [()] if space.regression and space.width == 1 else [(atom,) for atom in named]
         orders = (before, after), (after, before)
         return not any(_must_fall(space, atoms, pair.within, *order) for atoms in scores for order in orders)
     return satisfiable(space, [term for term in (*before, *after) if not term.on_scores])
@@ -131,6 +147,15 @@ def _must_fall(space: OutputSpace, atoms: Atoms, within: float, start: Sequence[
         satisfiable(space, [*start, Range(atoms, -math.inf, between + within)])
         or satisfiable(space, [*end, Range(atoms, between, math.inf)])
     )
+
+
+def _some_values(space: OutputSpace, terms: Iterable[Term]) -> bool:
+    """A linear programme over the outputs. A bound that reads a column may leave room in any row, so it is left out."""
+    bounds = [term for term in linear(terms) if not term.columns]
+    if len(bounds) < 2:
+        return True
+    constraint = optimize.LinearConstraint(factors_of(bounds, space.width), [term.low for term in bounds])
+    return bool(optimize.milp(np.zeros(space.width), constraints=constraint, bounds=optimize.Bounds()).status != 2)
 
 
 def _some_value(space: OutputSpace, wanted: list[Wanted], forbidden: set[int], ranges: list[Range]) -> bool:

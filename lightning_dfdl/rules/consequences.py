@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import product
 from numbers import Real
@@ -12,13 +13,14 @@ from typing import Any, ClassVar
 from lightning_dfdl.errors import RuleError
 from lightning_dfdl.rules.arguments import listed
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import Forbidden, Range, SameDecision, Shares, Steady, Term, Trend, Wanted
+from lightning_dfdl.rules.terms import Forbidden, Linear, Range, SameDecision, Shares, Steady, Term, Trend, Wanted
 from lightning_dfdl.tables.numbers import parse_number
 
 USUAL_FALL = 0.01
 SUM_TOLERANCE = 1.001e-3  # so that three times 0.333 passes
 MAX_COMBINATIONS = 10_000
 Names = str | int | Iterable[str | int]
+Sum = tuple[tuple[str | None, float], ...]  # each name with its factor. A plain number has no name
 
 
 class Consequence:
@@ -77,7 +79,7 @@ def _check_share(value: float, what: str, space: OutputSpace) -> None:
     if not space.regression and not 0 <= value <= 1:
         raise RuleError(
             f"{what} is {value:g}, and a classifier's probabilities go from 0 to 1. Write 30% as 0.3. "
-            "For a regression, give one label and regression=True."
+            "For a regression, pass regression=True."
         )
 
 
@@ -226,49 +228,113 @@ class _OnScore(Consequence):
         return (self.concept,)
 
 
+def _sum(given: Any, what: str) -> Sum:
+    if isinstance(given, str):
+        return ((given, 1.0),)
+    if isinstance(given, Mapping) and given:
+        return tuple((None if n is None else str(n), _number(f, f"The factor of {n!r}")) for n, f in given.items())
+    if isinstance(given, list | tuple) and given:
+        return tuple(part for own in given for part in _sum(dict([own]) if isinstance(own, tuple) else own, what))
+    return ((None, _number(given, what)),)
+
+
+def sum_text(parts: Sum, name: Callable[[str], str] = str, number: Callable[[float], str] = "{:.10g}".format) -> str:
+    """Return a sum as it is written.
+
+    >>> sum_text((("a", 1.0), ("b", -0.5), (None, 3.0)))
+    'a - 0.5 * b + 3'
+    """
+    words = []
+    for place, (own, factor) in enumerate(parts):
+        size = abs(factor) if place else factor
+        words += ["-" if factor < 0 else "+"] * bool(place)
+        words.append(number(size) if own is None else name(own) if size == 1 else f"{number(size)} * {name(own)}")
+    return " ".join(words)
+
+
 @dataclass(frozen=True)
-class _Bound(_OnScore):
-    p: float
-    _floor: ClassVar[bool]
+class Bound(_OnScore):
+    """What ``AtLeast`` and ``AtMost`` share. Unless it is ``plain``, each of its two sides is a ``Sum``."""
+
+    concept: Any
+    p: Any
+    sign: ClassVar[int]
 
     def __post_init__(self) -> None:
-        vars(self).update(concept=str(self.concept), p=_number(self.p, f"The bound of {type(self).__name__}"))
+        what = f"The bound of {type(self).__name__}"
+        left = _sum(self.concept if isinstance(self.concept, Mapping | list | tuple) else str(self.concept), what)
+        (name, factor), (other, limit) = left[0], (right := _sum(self.p, what))[0]
+        plain = len(left) == len(right) == 1 and name is not None and factor == 1 and other is None
+        vars(self).update(concept=name if plain else left, p=limit if plain else right)
+
+    @property
+    def plain(self) -> bool:
+        """Whether it bounds one score by a number."""
+        return isinstance(self.p, float)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.concept,) * self.plain
 
     def lower(self, space: OutputSpace) -> tuple[Term, ...]:
+        if not self.plain:
+            return (self._linear(space),)
         atoms = space.scored_atoms(self.concept)
         _check_share(self.p, f"The bound of {type(self).__name__}", space)
-        return (Range(atoms, self.p, math.inf) if self._floor else Range(atoms, -math.inf, self.p),)
+        return (Range(atoms, self.p, math.inf) if self.sign > 0 else Range(atoms, -math.inf, self.p),)
+
+    def _linear(self, space: OutputSpace) -> Linear:
+        if not space.regression:
+            raise RuleError(
+                f"In '{self.describe()}', a probability needs a plain number as its bound, such as 30%. Only a "
+                "regression's outputs can be bounded by each other or by columns: for one, pass regression=True."
+            )
+        factors = defaultdict[str | None, float](float)
+        for sign, side in ((self.sign, self.concept), (-self.sign, self.p)):
+            for name, factor in side:
+                factors[name] += sign * factor
+        outputs = {place: own for place, name in enumerate(space.labels) if (own := factors.pop(name, 0))}
+        if not outputs:
+            raise RuleError(f"'{self.describe()}' bounds no output. Name one of {list(space.labels[:12])}.")
+        columns = tuple((name, -factor) for name, factor in factors.items() if name is not None and factor)
+        return Linear(tuple(outputs), tuple(outputs.values()), 0 - factors[None], columns)
 
     def describe(self, regression: bool = False) -> str:
-        return f"{self.concept} at {'least' if self._floor else 'most'} {_amount(self.p, regression)}"
+        sides = (self.concept, _amount(self.p, regression)) if self.plain else map(sum_text, (self.concept, self.p))
+        return (" at least " if self.sign > 0 else " at most ").join(sides)
 
 
-class AtLeast(_Bound):
+class AtLeast(Bound):
     """A floor on a concept's probability, or on a regression's value.
 
     Args:
-        concept: A label or a group of labels. In regression, the label.
-        p: The least probability, from 0 to 1, or the least value.
+        concept: A label or a group of labels. In regression, an output or a sum, as for ``AtMost``.
+        p: The least probability, from 0 to 1. In regression, the least value, or a sum.
 
     >>> AtLeast("decline", 0.3).describe()
     'decline at least 30%'
     """
 
-    _floor = True
+    sign = 1
 
 
-class AtMost(_Bound):
+class AtMost(Bound):
     """A ceiling on a concept's probability, or on a regression's value.
 
-    Args:
-        concept: A label or a group of labels. In regression, the label.
-        p: The greatest probability, from 0 to 1, or the greatest value.
+    In a regression either side may be a sum over outputs and columns: a name, a mapping of names to their factors, or
+    a list of these and of numbers. A name that is no label is a column.
 
-    >>> AtMost("dose", 40).describe(regression=True)
-    'dose at most 40'
+    Args:
+        concept: A label or a group of labels. In regression, an output or a sum.
+        p: The greatest probability, from 0 to 1. In regression, the greatest value, or a sum.
+
+    >>> AtMost("dose", 40).describe(regression=True), AtMost("dose", {"weight": 0.1}).describe()
+    ('dose at most 40', 'dose at most 0.1 * weight')
+    >>> AtMost(["a", "b"], "total").describe()
+    'a + b at most total'
     """
 
-    _floor = False
+    sign = -1
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a model said of some rows, in the one form in which rules judge it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,10 +29,11 @@ class Predictions(NamedTuple):
 
     Attributes:
         on: (rows, atoms) which labels, or bins, are predicted.
-        scores: (rows, atoms) probabilities, or a regression's (rows, 1) values. NaN where only labels are known.
+        scores: (rows, atoms) probabilities, or a regression's (rows, outputs) values. NaN where only labels are known.
         valid: (rows,) false for junk, such as NaN or infinite outputs.
         kind: The kind of task.
         edges: A regression's (atoms, 2) bins.
+        cells: The rows' numbers in each column that a bound reads.
     """
 
     on: Bools
@@ -39,6 +41,7 @@ class Predictions(NamedTuple):
     valid: Bools
     kind: Kind
     edges: Floats | None = None
+    cells: Mapping[str, Floats] = MappingProxyType({})
 
     @property
     def scored(self) -> bool:
@@ -47,7 +50,8 @@ class Predictions(NamedTuple):
 
     def take(self, rows: Any) -> "Predictions":
         """Return some rows."""
-        return Predictions(self.on[rows], self.scores[rows], self.valid[rows], self.kind, self.edges)
+        cells = {name: values[rows] for name, values in self.cells.items()}
+        return Predictions(self.on[rows], self.scores[rows], self.valid[rows], self.kind, self.edges, cells)
 
     @staticmethod
     def joined(parts: "Sequence[Predictions]") -> "Predictions":
@@ -56,9 +60,9 @@ class Predictions(NamedTuple):
         return parts[0]._replace(on=on, scores=scores, valid=valid)
 
     def mass(self, atoms: tuple[int, ...]) -> Floats:
-        """Return the probability that one of the atoms is on, or a regression's value."""
+        """Return the probability that one of the atoms is on, or the value of a regression's output."""
         if self.kind == "regression":
-            return self.scores[:, 0]
+            return self.scores[:, atoms[0] if self.scores.shape[1] > 1 else 0]
         if self.kind == "single" or len(atoms) == 1:
             return np.asarray(self.scores[:, atoms].sum(axis=1))
         return np.asarray(1 - (1 - self.scores[:, atoms]).prod(axis=1))

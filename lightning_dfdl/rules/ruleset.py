@@ -12,7 +12,7 @@ from lightning_dfdl.errors import DFDLWarning, RuleError, SetupError
 from lightning_dfdl.migrations.pickles import rule_set_arguments
 from lightning_dfdl.rules.arguments import listed
 from lightning_dfdl.rules.compiled import CompiledRules
-from lightning_dfdl.rules.consequences import AtLeast, AtMost, Consequence
+from lightning_dfdl.rules.consequences import Bound, Consequence
 from lightning_dfdl.rules.files import read_rules, write_rules
 from lightning_dfdl.rules.fingerprint import digest
 from lightning_dfdl.rules.matchers import Always
@@ -35,7 +35,8 @@ class RuleSet:
         threshold: The probability over which a multi-label output, or the second of two labels, counts as on.
         outputs: Whether the model returns ``"logits"`` or ``"probabilities"``. By default they are logits, unless the
             model is seen to end in a sigmoid or a softmax.
-        regression: Whether the one label is a number. By default it is if it has bins, or if rules read only its score.
+        regression: Whether the labels are numbers. By default a lone one is if it has bins, or if rules read only
+            its score.
         missing: Cells that stand for no value in any column, such as ``["?", -999]``, beside the usual ones.
 
     >>> from lightning_dfdl.rules import Contains
@@ -119,7 +120,9 @@ class RuleSet:
         """
         labels = _label_names(labels)
         known = {**({} if tokenizer is None else kinds_of_tags(labels)), **(concepts or {})}
-        found = read_rules(path, labels, known, multilabel=multilabel, encoding=encoding, tab=sheet)
+        found = read_rules(
+            path, labels, known, multilabel=multilabel, regression=regression, encoding=encoding, tab=sheet
+        )
         for doubt in found.checked():
             warnings.warn(f"{path}, {doubt}", DFDLWarning, stacklevel=2)
         rules = cls(
@@ -219,7 +222,7 @@ def reads_a_number(labels: Sequence[str], consequences: Iterable[Consequence]) -
 
 
 def _question_regression(label: str, consequences: Iterable[Consequence]) -> None:
-    if any(isinstance(part, AtLeast | AtMost) and 0 < part.p < 1 for part in consequences):
+    if any(isinstance(part, Bound) and part.plain and 0 < part.p < 1 for part in consequences):
         warnings.warn(
             f"{label!r} is read as a regression's value, and its bounds look like probabilities. For a classifier, "
             "name both labels, the negative first. For a regression, pass regression=True.",

@@ -38,6 +38,7 @@ class OutputSpace:
 
     Attributes:
         atoms: The names of the labels, or of the bins. A regression may have none.
+        width: How many numbers a row's target has: one for each atom, or for each of a regression's outputs.
         concepts: Each concept's place among the concept head's outputs.
         members: Each concept's atoms.
         declared: Whether the user said what kind the outputs are, or left that to be found out.
@@ -62,8 +63,10 @@ class OutputSpace:
             raise RuleError(f"threshold is {threshold}. Give a probability between 0 and 1.")
         if outputs not in (None, "logits", "probabilities"):
             raise RuleError(f"outputs is {outputs!r}. Give 'logits' (log-probabilities count too) or 'probabilities'.")
-        if regression and (multilabel or len(labels) > 1):
-            raise RuleError("A regression has one label, and is not multi-label. Name its one output.")
+        if regression and multilabel:
+            raise RuleError("A regression is not multi-label. For several numbers, pass regression=True alone.")
+        if regression and len(labels) > 1 and concepts:
+            raise RuleError("Bins need a regression with one output. Use AtLeast and AtMost, and leave `concepts` out.")
         self.labels, self.threshold, self.multilabel = tuple(labels), threshold, multilabel
         self.outputs, self.declared = outputs or "logits", outputs is not None
         self.regression = regression or (len(labels) == 1 and not multilabel and any(map(is_bin, concepts.values())))
@@ -76,6 +79,7 @@ class OutputSpace:
         else:
             self.atoms = (f"not {labels[0]}", labels[0]) if self.single and len(labels) == 1 else self.labels
             groups = self._groups(concepts, set(named))
+        self.width = len(self.labels if self.regression else self.atoms)
         self.binary = self.single and len(self.atoms) == 2
         self.atom_ids = {atom: place for place, atom in enumerate(self.atoms)}
         self.concepts = {name: place for place, name in enumerate(groups)}
@@ -115,14 +119,14 @@ class OutputSpace:
         return tuple(sorted(concept for concept in touched if given.issuperset(self.members[concept])))
 
     def scored_atoms(self, concept: str) -> Atoms:
-        """Return the atoms whose probability a rule on scores reads. In regression it reads the value, and none."""
+        """Return the atoms whose probability a rule on scores reads. In regression: its output, if one of several."""
         if not self.regression:
             return self.atoms_of([concept])
-        if concept != self.labels[0]:
+        if concept not in self.labels:
             raise RuleError(
                 f"A bin has no probability. Name the regression's label, {self.labels[0]!r}, for its value."
             )
-        return ()
+        return (self.labels.index(concept),) if len(self.labels) > 1 else ()
 
     @cached_property
     def shares(self) -> Any:
@@ -143,8 +147,8 @@ class OutputSpace:
         """Return what keeps a consequence from making sense here."""
         scored = self.labels if self.regression and part.on_scores else ()
         if unknown := [name for name in part.names if name not in self.concepts and name not in scored]:
-            if self.regression and not scored and self.labels[0] in unknown:
-                return [f"{self.labels[0]!r} is a number, and no decision. Name a bin, or use AtLeast or AtMost."]
+            if self.regression and not scored and unknown[0] in self.labels:
+                return [f"{unknown[0]!r} is a number, and no decision. Name a bin, or use AtLeast or AtMost."]
             known = dict.fromkeys(scored or [*self.concepts, *self.atoms])
             return [f"{name!r} is not a label or concept. {suggest(name, known)}" for name in unknown]
         try:
@@ -179,7 +183,7 @@ class OutputSpace:
 
     def bins_of(self, values: Floats) -> Bools:
         """Return which bins each of a regression's (rows, 1) values lies in."""
-        return np.asarray((self.edges[:, 0] <= values) & (values < self.edges[:, 1]))
+        return np.asarray((self.edges[:, 0] <= values[:, :1]) & (values[:, :1] < self.edges[:, 1]))
 
     def predictions(self, outputs: Floats, *, logits: bool) -> Predictions:
         """Read (rows, width) logits, probabilities or values. With two labels, the second is on above ``threshold``.
@@ -189,7 +193,8 @@ class OutputSpace:
         """
         finite = np.isfinite(outputs)
         if self.regression:
-            return Predictions(self.bins_of(outputs) & finite, outputs, finite[:, 0], self.kind, self.edges)
+            valid = np.asarray(finite.all(axis=1))
+            return Predictions(self.bins_of(outputs) & valid[:, None], outputs, valid, self.kind, self.edges)
         if logits:
             valid = finite.any(axis=1) & (finite | (outputs == -np.inf)).all(axis=1)
         else:
@@ -212,5 +217,5 @@ class OutputSpace:
 
     def decisions(self, on: Bools, valid: Bools | None = None) -> Predictions:
         """Return predictions of which only the (rows, atoms) decisions are known."""
-        scores = np.broadcast_to(np.nan, (len(on), 1 if self.regression else on.shape[1]))
+        scores = np.broadcast_to(np.nan, (len(on), self.width))
         return Predictions(on, scores, np.ones(len(on), dtype=bool) if valid is None else valid, self.kind)

@@ -10,7 +10,11 @@ from lightning_dfdl.rules.predictions import Floats, Ints, Predictions
 from lightning_dfdl.rules.space import OutputSpace
 
 UNLABELLED = (-1, -100)
-Targets = Any  # (rows,) label indices with -1 for none, or (rows, atoms) weights or (rows, 1) values with NaN for none
+Targets = Any  # (rows,) label indices with -1 for none, or (rows, atoms) weights or values with NaN for none
+
+
+def _marks(space: OutputSpace) -> tuple[int, ...]:
+    return () if space.regression else UNLABELLED
 
 
 def _plain(target: Any) -> Any:
@@ -44,9 +48,9 @@ def read_targets(space: OutputSpace, targets: Any, *, named: bool | None = None)
 
     ``named`` says that numbers are the labels' names. By default they are if ``minus_one_is_a_label``.
     """
-    width = 1 if space.regression else len(space.atoms)
+    width, marks = space.width, _marks(space)
     if isinstance(targets, np.ndarray) and targets.shape[1:] == (width,) and targets.dtype.kind in "biuf" and width > 1:
-        return np.where((targets == UNLABELLED[0]) | (targets == UNLABELLED[1]), np.nan, targets.astype(np.float64))
+        return np.where(np.isin(targets, marks), np.nan, targets.astype(np.float64))
     plains = _plain(targets)
     if minus_one_is_a_label(space, plains) if named is None else named:
         plains = [None if name == "-100" else name for name in map(_as_name, plains)]
@@ -59,7 +63,11 @@ def read_targets(space: OutputSpace, targets: Any, *, named: bool | None = None)
         try:
             _read_one(space, row, plain)
         except (ValueError, TypeError, LookupError, OverflowError):
-            expected = "one number" if space.regression else "a label's name or index, or one value per label"
+            expected = (
+                "one number, or one per output"
+                if space.regression
+                else "a label's name or index, or one value per label"
+            )
             raise DataError(
                 f"A sample's target is {str(plain)[:80]}, which does not fit the {len(space.labels)} `labels`. "
                 f"Expected {expected}. Correct `labels`, or pass a target= that picks the label."
@@ -74,9 +82,9 @@ def _read_one(space: OutputSpace, row: Floats, target: Any) -> None:
         return
     if isinstance(target, list) and not all(isinstance(value, str) for value in target):
         row[:] = np.reshape(target, row.shape)
-        row[np.isin(row, UNLABELLED)] = np.nan
+        row[np.isin(row, _marks(space))] = np.nan
     elif space.regression:
-        row[0] = float(target)
+        row[:] = float(target)  # several quantiles have one target
     elif isinstance(target, str | list):
         row[:] = 0.0
         row[[space.atom_ids[name] for name in ([target] if isinstance(target, str) else target)]] = 1.0

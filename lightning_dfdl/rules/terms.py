@@ -1,15 +1,17 @@
 """The few kinds of term that every consequence is lowered to.
 
 Adherence, the loss, ``mix``, conflicts and the guard read these, and never a consequence. A term lists the atoms
-(labels, or a regression's bins) that it speaks of, so its size does not grow with the number of labels.
+(labels, or a regression's bins) that it speaks of, so its size does not grow with the number of labels. In a
+regression with several outputs, a term on scores lists outputs instead.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.predictions import Bools, Floats, Predictions
 
 Atoms = tuple[int, ...]
@@ -76,7 +78,7 @@ class Forbidden(Term):
 
 @dataclass(frozen=True)
 class Range(Term):
-    """The probability of ``atoms`` lies from ``low`` to ``high``. In regression the value does, and there are none."""
+    """The probability of ``atoms`` lies from ``low`` to ``high``. In regression the value does."""
 
     atoms: Atoms
     low: float
@@ -85,7 +87,62 @@ class Range(Term):
 
     def margin(self, after: Predictions, before: Predictions) -> Floats:
         mass = after.mass(self.atoms)
-        return np.asarray(np.minimum(mass - self.low, self.high - mass) + SLACK * (1 if self.atoms else np.abs(mass)))
+        size = np.abs(mass) if after.kind == "regression" else 1
+        return np.asarray(np.minimum(mass - self.low, self.high - mass) + SLACK * size)
+
+
+@dataclass(frozen=True)
+class Linear(Term):
+    """In a regression: the outputs ``atoms``, each times its factor, add up to ``low`` or more.
+
+    Each of the ``columns`` comes with a factor too, and adds to ``low`` row by row.
+    """
+
+    atoms: Atoms
+    factors: tuple[float, ...]
+    low: float = 0.0
+    columns: tuple[tuple[str, float], ...] = ()
+    on_scores = True
+
+    @property
+    def slack(self) -> float:
+        """The share by which rounding may break it. Rounding never swaps two values, so an order gets none."""
+        return 0.0 if len(self.factors) == 2 and not (sum(self.factors) or self.low or self.columns) else SLACK
+
+    def least(self, cells: Mapping[str, Any], constant: Callable[[float], Any] = float) -> Any:
+        """Return the least that each row's sum may be, given its numbers in some columns, as arrays or as tensors."""
+        if absent := [name for name, _ in self.columns if name not in cells]:
+            raise SetupError(f"A bound reads the column {absent[0]!r}, and has no records to read it in. Pass them.")
+        return sum((cells[name] * constant(factor) for name, factor in self.columns), constant(self.low))
+
+    def margin(self, after: Predictions, before: Predictions) -> Floats:
+        parts = after.scores[:, self.atoms] * self.factors
+        return np.asarray(parts.sum(axis=1) - self.least(after.cells) + self.slack * np.abs(parts).sum(axis=1))
+
+
+def linear(terms: Iterable[Term]) -> list[Linear]:
+    """Return a regression's floors, ceilings and other bounds in one form."""
+    found = []
+    for term in terms:
+        if isinstance(term, Range):
+            ends = ((1.0, term.low), (-1.0, -term.high))
+            found += [Linear(term.atoms or (0,), (sign,), low) for sign, low in ends if low > -np.inf]
+        elif isinstance(term, Linear):
+            found.append(term)
+    return found
+
+
+def factors_of(bounds: Sequence[Linear], outputs: int) -> Floats:
+    """Return the (bounds, outputs) matrix of some bounds."""
+    matrix = np.zeros((len(bounds), outputs))
+    for row, term in zip(matrix, bounds, strict=True):
+        row[list(term.atoms)] = term.factors
+    return matrix
+
+
+def columns_read(terms: Iterable[Term]) -> list[str]:
+    """Return the columns that some terms' bounds read."""
+    return list(dict.fromkeys(name for term in terms if isinstance(term, Linear) for name, _ in term.columns))
 
 
 @dataclass(frozen=True)
@@ -151,7 +208,7 @@ class Trend(Term):
 
     def margin(self, after: Predictions, before: Predictions) -> Floats:
         start = before.mass(self.atoms)
-        size = np.minimum(start, 1 - start) if self.atoms else np.abs(start)
+        size = np.abs(start) if after.kind == "regression" else np.minimum(start, 1 - start)
         room = np.minimum(self.within, SHARE_OF_SMALL * size) if self.fitted else self.within
         return np.asarray(self.sign * (after.mass(self.atoms) - start) + room * (size if self.relative else 1) + SLACK)
 

@@ -13,7 +13,7 @@ class Decided:
     """The result of ``Guard.apply``. Its arrays are tensors if the scores were, and NumPy arrays otherwise.
 
     Attributes:
-        predictions: (rows,) label indices; multi-label: (rows, labels) zeros and ones; regression: (rows,) values.
+        predictions: (rows,) label indices; multi-label: (rows, labels) zeros and ones; regression: the values.
             A row on which the guard abstained holds -1, or NaN in regression. With scores per token or pixel, there
             is one for each position.
         scores: Scores of the kind, shape and type that came in. NaN where the guard abstained.

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,10 @@ class Enforcer(ABC):
             low, high = map(ops.constant, PROBABILITY_RANGE)
             return ((scores >= low) & (scores <= high)).all(axis=1)
         return (scores < np.inf).all(axis=1) & (scores > -np.inf).any(axis=1)
+
+    def demands(self, ops: Ops, matches: Array, cells: Mapping[str, Array]) -> Array:
+        """Return what the other methods take as ``matches``, given the numbers in the columns that bounds read."""
+        return matches
 
     @abstractmethod
     def decisions(self, ops: Ops, scores: Array, form: Form) -> Array:

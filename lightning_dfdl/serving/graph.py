@@ -54,7 +54,7 @@ class TorchOps(Ops):
 
 def unexportable(guard: Guard, averaging: Averaging, example: Callable[[Door], TensorFrame]) -> dict[str, str]:
     """Return the musts that no graph can hold, each with the reason. Each condition is tried on an example."""
-    musts, door = [guard.rules[n] for n in guard.musts], guard.rules.compiled.conditions.door
+    musts, door = [guard.rules.compiled.rules[n] for n in guard.musts], guard.rules.compiled.conditions.door
     found = {musts[n].name: "its answer takes a solver" for n in guard.enforcer.searched}
     found |= {rule.name: "its `where` is a Python function" for rule in musts if rule.where is not None}
     for rule in musts + averaging.limiting:
@@ -129,8 +129,9 @@ class InGraph(NamedTuple):
             own, matches = matches, reduce(operator.or_, found)
             failed = failed | (own & ~matches).any(dim=1)
         form = Form(kind == "logits", str(each[0].dtype).removeprefix("torch."), guard.precision)
+        cells, stop = guard.rules.compiled.cells(frame, guard.columns), guard.on_failure == "raise"
         scores, predictions, blamed, failed = _enforced(
-            guard.enforcer, mean_of(each), matches, failed, form, guard.on_failure == "raise"
+            guard.enforcer, mean_of(each), matches, cells, failed, form, stop
         )
         reasons = dict(zip(guard.musts, blamed, strict=True))
         for rule_index, moved in (
@@ -167,7 +168,13 @@ def guarded(key: int, inputs: Any, each: Sequence[Tensor], kind: str | None) -> 
 
 
 def _enforced(
-    enforcer: Enforcer, scores: Tensor, matches: Tensor, failed: Tensor, form: Form, stop: bool
+    enforcer: Enforcer,
+    scores: Tensor,
+    musts: Tensor,
+    cells: Mapping[str, Tensor],
+    failed: Tensor,
+    form: Form,
+    stop: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
     """Return (rows, width) scores that obey, their decisions, the rows that each must changed, and those that failed.
 
@@ -177,21 +184,21 @@ def _enforced(
     failed = failed | ~enforcer.valid(ops, scores.double(), form)
     scores = torch.where(failed[:, None], 0.0, scores)
     if len(enforcer.owners):
-        before = scores.double()
+        before, matches = scores.double(), enforcer.demands(ops, musts, cells)
         breaks = enforcer.broken(ops, before, matches, form).any(dim=1, keepdim=True)
         scores = torch.where(breaks, enforcer.nearest(ops, before, matches, form).to(scores.dtype), scores)
         failed = failed | ~enforcer.valid(ops, scores.double(), form)
         scores = torch.where(failed[:, None], 0.0, scores)
         failed = failed | enforcer.broken(ops, scores.double(), matches, form).any(dim=1)
         checks = enforcer.blamed(ops, before, scores.double(), matches, form) & breaks
-        by_must = ops.lift(torch.zeros_like(matches, dtype=torch.float32), enforcer.owners, checks.float())
+        by_must = ops.lift(torch.zeros_like(musts, dtype=torch.float32), enforcer.owners, checks.float())
         blamed = list((by_must > 0).unbind(dim=1))
     if stop:
         scores = scores * _ones_unless(failed).to(scores.dtype)[:, None]
     decisions = enforcer.decisions(ops, scores.double(), form)
     scores = torch.where(failed[:, None], torch.nan, scores)
     if enforcer.space.regression:
-        return scores, scores[:, 0], blamed, failed
+        return scores, enforcer.decisions(ops, scores, form), blamed, failed
     return scores, torch.where(failed[:, None] if decisions.ndim > 1 else failed, -1, decisions.long()), blamed, failed
 
 

@@ -11,19 +11,21 @@ from lightning_dfdl.errors import DataError, RuleError, SetupError, suggest
 from lightning_dfdl.frames.frame import is_table
 from lightning_dfdl.migrations.guards import guard_arguments
 from lightning_dfdl.rules import Rule, RuleSet, SetField
-from lightning_dfdl.rules.predictions import Bools
+from lightning_dfdl.rules.predictions import Bools, Floats
 from lightning_dfdl.rules.ruleset import check_rules, same_rules
-from lightning_dfdl.rules.terms import SameDecision, Shares, Steady, Term
+from lightning_dfdl.rules.terms import Linear, SameDecision, Shares, Steady, Term, columns_read
 from lightning_dfdl.serving.arrays import NUMPY, ROUNDING, Form
 from lightning_dfdl.serving.decided import Decided
 from lightning_dfdl.serving.enforcer import Enforced, Enforcer
 from lightning_dfdl.serving.matching import Matching, is_unconditional
 from lightning_dfdl.serving.multilabel import MultiLabel
 from lightning_dfdl.serving.positions import by_position, label_axis_of, padding_of
+from lightning_dfdl.serving.projection import Projection
 from lightning_dfdl.serving.reasons import IN_DOUBT, Case, listing
 from lightning_dfdl.serving.regression import Regression
 from lightning_dfdl.serving.scores import GivenScores, are_logits
 from lightning_dfdl.serving.single import SingleLabel
+from lightning_dfdl.tables.sheet import key
 
 Outputs = Literal["logits", "probabilities"]
 
@@ -44,6 +46,7 @@ class Guard:
 
     Attributes:
         musts: The numbers of the rules that it enforces on each row.
+        columns: Those that their bounds read.
         averaged: The numbers of the ``Unchanged`` musts, which only ``wrap`` can enforce.
 
     >>> from lightning_dfdl.rules import Between, Never
@@ -79,7 +82,7 @@ class Guard:
         for name in self.leave_out:
             if name not in self._sources:
                 raise RuleError(f"leave_out names {name!r}, which is no rule. {suggest(name, self._sources)}")
-        self.space, terms = rules.compiled.space, rules.compiled.terms
+        self.space, terms, matched = rules.compiled.space, rules.compiled.terms, rules.compiled.rules
         kept = [n for n, rule in enumerate(rules) if rule.level == "must" and rule.name not in self.leave_out]
         if not kept and not self.leave_out:
             raise RuleError("The guard has nothing to enforce, since no rule is a must. Give one the level 'must'.")
@@ -89,15 +92,17 @@ class Guard:
         self.averaged = [n for n in kept if any(term.paired for term in terms[n])]
         reported = set(range(len(rules))) - set(kept)
         self._reported = {n: own[n] for n in sorted(reported) if own[n] and rules[n].level != "hint"}
-        self._enforced, self._others = [rules[n] for n in self.musts], [rules[n] for n in self._reported]
+        self._enforced, self._others = ([matched[n] for n in own] for own in (self.musts, self._reported))
         self._placed = [rule for rule in self._enforced if rule.where is not None]
         self.conditions = Matching(self._enforced, rules.compiled.conditions.door, strict=True)
         self.other_conditions = Matching(self._others, rules.compiled.conditions.door, strict=False)
+        self.columns = columns_read(term for n in self.musts for term in own[n])
         task = SingleLabel if self.space.single else partial(MultiLabel, lift=hierarchy == "lift")
-        self.enforcer: Enforcer = (Regression if self.space.regression else task)(
+        sums = self.space.width > 1 or any(isinstance(term, Linear) for n in self.musts for term in own[n])
+        self.enforcer: Enforcer = (task if not self.space.regression else Projection if sums else Regression)(
             self.space,
             [own[n] for n in self.musts],
-            [is_unconditional(rules[n]) and rules[n].where is None for n in self.musts],
+            [is_unconditional(matched[n]) and rules[n].where is None for n in self.musts],
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -224,7 +229,8 @@ class Guard:
         failed[list(unreadable)] = True
         skipped = failed.repeat(size) if padding is None else failed.repeat(size) | padding
         matches = by_position(self._enforced, matches, inputs, given.grid)
-        forms, (after, changed, failures) = self._enforce(given, matches, skipped, outputs)
+        demands = self.enforcer.demands(NUMPY, matches, self._cells(self.columns, records, failed, size))
+        forms, (after, changed, failures) = self._enforce(given, demands, skipped, outputs)
         case = Case(self.rules, self.musts, given.grid, forms, given.values, after, matches)
         problems = case.problems(failures, self.time_limit) | unreadable if failures.any() else unreadable
         self._fail(problems, row_numbers)
@@ -243,13 +249,20 @@ class Guard:
             given.like(failed),
             problems,
             self._sources,
-            blame=partial(case.blame, self.enforcer, changed),
+            blame=partial(case.blame, self.enforcer, changed, demands),
             review=partial(case.review, self._reported, self._match_others(given, records, inputs, problems, skipped)),
         )
 
+    def _cells(self, columns: Sequence[str], records: Any, failed: Bools, size: int) -> dict[str, Floats]:
+        """Return each line's numbers in some columns, without reading the rows that failed."""
+        found, compiled = np.full((len(columns), len(failed)), np.nan), self.rules.compiled
+        if columns and len(rows := np.flatnonzero(~failed)):
+            found[:, rows] = list(compiled.cells(compiled.conditions.frame(records).take(rows), columns).values())
+        return dict(zip(columns, found.repeat(size, axis=1), strict=True))
+
     def _match_others(
         self, given: GivenScores, records: Any, inputs: Any, failed: Container[int], skipped: Bools
-    ) -> Bools | Exception:
+    ) -> tuple[Bools, dict[str, Floats]] | Exception:
         """Match the rules that are only reported. They never hold up an answer, so an error waits to be asked for."""
         try:
             matched, problems = self.other_conditions.match(records, given.rows)
@@ -257,7 +270,9 @@ class Guard:
                 raise RuleError(f"Row {min(rows)}: {problems[min(rows)]}")
             if not given.grid and (placed := [rule.name for rule in self._others if rule.where is not None]):
                 raise RuleError(f"Rule {placed[0]!r} picks positions, and the scores have none.")
-            return by_position(self._others, matched, inputs, given.grid) & ~skipped[:, None]
+            columns = columns_read(term for terms in self._reported.values() for term in terms)
+            cells = self._cells(columns, records, np.isin(np.arange(given.rows), list(problems)), math.prod(given.grid))
+            return by_position(self._others, matched, inputs, given.grid) & ~skipped[:, None], cells
         except (RuleError, SetupError) as error:
             return error
 
@@ -298,13 +313,15 @@ def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 
 def _refuse_unenforceable(musts: Sequence[tuple[Rule, Sequence[Term]]]) -> None:
-    reasons = {}
+    reasons, bounding = {}, {key(name) for _, terms in musts for name in columns_read(terms)}
     for rule, terms in musts:
         paired = [term for term in terms if term.paired]
         if not all(isinstance(term, SameDecision | Steady) for term in paired):
             reasons[rule.name] = "a direction speaks of every pair of inputs, and the guard sees one"
         elif paired and type(rule.counterfactual) is not SetField:
             reasons[rule.name] = "Unchanged can be enforced only over the listed values of a SetField"
+        elif paired and key(str(getattr(rule.counterfactual, "field", ""))) in bounding:
+            reasons[rule.name] = "Unchanged cannot be enforced over a column that a must's bound reads"
         elif paired and any(other.where is not None for other, _ in musts):
             reasons[rule.name] = "Unchanged cannot be enforced beside a must that picks positions"
     if reasons:

@@ -11,9 +11,10 @@ from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.positions import Grid
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.terms import Term, obeyed
-from lightning_dfdl.serving.arrays import NUMPY, Form
+from lightning_dfdl.serving.arrays import NUMPY, Array, Form
 from lightning_dfdl.serving.enforcer import CONFLICT, JUNK, Enforcer
 
+Cells = Mapping[str, Floats]
 IN_DOUBT = (
     "Every score lies in [0, 1], so they may be probabilities or logits, and the answer depends on which. "
     "Pass outputs='probabilities' or outputs='logits' to RuleSet."
@@ -83,22 +84,22 @@ class Case(NamedTuple):
         names = listing([self.rules[number].name for number in numbers])
         return f"No prediction obeys {names}. Narrow a `when` so that they never meet, or lower one to a should."
 
-    def blame(self, enforcer: Enforcer, changed: Bools) -> Bools:
+    def blame(self, enforcer: Enforcer, changed: Bools, demands: Array) -> Bools:
         """Return a (rows, rules) table of which rules changed each row."""
         table, lines = np.zeros((len(changed) // self.size, len(self.rules)), dtype=bool), np.flatnonzero(changed)
         with np.errstate(all="ignore"):
-            blamed = enforcer.blamed(NUMPY, self.before[lines], self.after[lines], self.matches[lines], self.forms[0])
+            blamed = enforcer.blamed(NUMPY, self.before[lines], self.after[lines], demands[lines], self.forms[0])
         places, checks = np.nonzero(blamed)
         table[lines[places] // self.size, np.array(self.musts, dtype=np.int64)[enforcer.owners[checks]]] = True
         return table
 
-    def review(self, reported: Mapping[int, tuple[Term, ...]], matched: Bools | Exception) -> Bools:
-        """Return a (rows, rules) table of which ``reported`` rules each answer breaks, given where they match."""
-        if isinstance(matched, Exception):
-            raise RuleError(f"The shoulds cannot be checked. {matched}") from matched
-        space, readings = self.rules.compiled.space, []
+    def review(self, reported: Mapping[int, tuple[Term, ...]], read: tuple[Bools, Cells] | Exception) -> Bools:
+        """Return a (rows, rules) table of which ``reported`` rules each answer breaks, given what they read."""
+        if isinstance(read, Exception):
+            raise RuleError(f"The shoulds cannot be checked. {read}") from read
+        (matched, cells), space, readings = read, self.rules.compiled.space, []
         for form in self.forms:
-            predicted = space.predictions(self.after, logits=form.logits)
+            predicted = space.predictions(self.after, logits=form.logits)._replace(cells=cells)
             readings.append(np.zeros((len(self.after), len(self.rules)), dtype=bool))
             for place, (number, terms) in enumerate(reported.items()):
                 readings[-1][:, number] = matched[:, place] & ~obeyed(terms, predicted)

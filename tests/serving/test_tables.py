@@ -26,7 +26,6 @@ import lightning_dfdl
 from lightning_dfdl import DFDLError, Guard, RuleSet, audit
 from lightning_dfdl.auditing import Audit
 from lightning_dfdl.serving.exporting import models
-from tests.cli.conftest import dfdl  # noqa: F401
 
 LABELS = ["approve", "decline"]
 SHEET = """name,when,then,level,counterfactual
@@ -106,7 +105,7 @@ def rules():
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 @pytest.mark.parametrize("kind", ["network", "Pipeline", "XGBoost", "LightGBM"])
-def test_python_the_command_line_and_onnx_agree(kind, rules, dfdl):  # noqa: F811
+def test_python_the_command_line_and_onnx_agree(kind, rules, dfdl):
     (model, transformer), (table, declined) = fitted(kind), loans(300, seed=1)
     served = Guard(rules).wrap(model, scaler=transformer)
     served.to_onnx("lender.onnx", loans()[0])

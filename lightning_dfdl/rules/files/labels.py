@@ -12,11 +12,15 @@ from lightning_dfdl.tables.sheet import composed
 class Labels:
     """Finds names in any letter case. Without ``labels``, every name is taken as it stands."""
 
-    def __init__(self, labels: Sequence[str] | None, concepts: Mapping[str, Any], *, multilabel: bool) -> None:
+    def __init__(
+        self, labels: Sequence[str] | None, concepts: Mapping[str, Any], *, multilabel: bool, regression: bool
+    ) -> None:
         self._space, self._folded = None, dict[str, list[str]]()
         known: Iterable[str] = ()
         if labels is not None:
-            space = OutputSpace(labels, concepts, labels, multilabel=multilabel, threshold=0.5, outputs="logits")
+            space = OutputSpace(
+                labels, concepts, labels, multilabel=multilabel, threshold=0.5, outputs="logits", regression=regression
+            )
             known = dict.fromkeys([*space.concepts, *labels])
             # Whether a lone label is a regression's depends on all the rules, and is for the RuleSet to judge.
             self._space = space if len(labels) > 1 or concepts or multilabel else None

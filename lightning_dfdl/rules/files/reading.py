@@ -53,12 +53,13 @@ def read_rules(
     concepts: Mapping[str, Any],
     *,
     multilabel: bool,
+    regression: bool | None = None,
     encoding: str | None = None,
     tab: str | None = None,
     columns: Sequence[str] | None = None,
 ) -> RuleFile:
     """Read a file. Without ``labels`` the names in ``then`` go unchecked, and without ``columns`` the fields do."""
-    known = Labels(labels, concepts, multilabel=multilabel)
+    known = Labels(labels, concepts, multilabel=multilabel, regression=bool(regression))
     sheet, version = read_table(path, encoding, tab)
     rules = sheet_1.read_rows(sheet, known) if version == 1 else rows.read_rows(sheet, known, columns)
     problems = (problem._replace(doubt=problem.doubt and not problem.unread) for problem in sheet.problems)

@@ -14,6 +14,7 @@ from lightning_dfdl.rules.consequences import (
     AnyOf,
     AtLeast,
     AtMost,
+    Bound,
     Consequence,
     Decreasing,
     Distribution,
@@ -23,6 +24,7 @@ from lightning_dfdl.rules.consequences import (
     NotTogether,
     Unchanged,
     parts_of,
+    sum_text,
 )
 from lightning_dfdl.rules.files.labels import Labels
 from lightning_dfdl.rules.files.syntax import Grammar, Word, WordError, number, number_text
@@ -34,8 +36,8 @@ FORMS: dict[type[Consequence], tuple[str, str]] = {
     AnyOf: ("{concepts}", "the answer {must} be {concepts}"),
     Never: ("never {concepts}", "the answer {must} never be {concepts}"),
     Unchanged: ("unchanged[ within {within}]", "the answer {must} stay the same[, to within {within}]"),
-    AtLeast: ("{concept} at least {p}", "{score} {must} be at least {p}"),
-    AtMost: ("{concept} at most {p}", "{score} {must} be at most {p}"),
+    AtLeast: ("{concept:sum} at least {p:sum}", "{score} {must} be at least {p:sum}"),
+    AtMost: ("{concept:sum} at most {p:sum}", "{score} {must} be at most {p:sum}"),
     Increasing: (
         "{concept} increases[ with {field}][{over}][ within {within}]",
         "{score} {must} not fall[ by more than {within}][ as {field} grows][{over}]",
@@ -53,10 +55,10 @@ _KINDS = {
     "concepts": "either",
     "then": "either",
     "labels": "every",
-    "p": "amount",
     "within": "tolerance",
     "over": "ends",
 }
+_Words = list[tuple[Word, float]]  # a sum, as each word with its factor
 _SLOT = re.compile(r"\{(\w+)(?::(\w+))?\}")
 _BEFORE_AN_ORDER = re.compile(rf"(?i)(creases\s+with\s+(?:{QUOTED}|[^\s:\"]+))\s*:\s*(?=[^;]*,)")
 _RULES = """
@@ -67,6 +69,9 @@ either: atom ("or" atom)*
 every: atom ("with" atom)*
 several: atom ("with" atom)+
 amount: NUMBER
+sum: product (sign product)*
+sign: "+" -> plus | "-" -> minus
+product: atom ["*" atom] | atom "/" NUMBER -> quotient
 tolerance: NUMBER
 ends: "from" NUMBER "to" NUMBER | ":" atom ("," atom)+ -> order
 field: atom
@@ -125,7 +130,44 @@ class ThenReader:
             (next(name for name, stated in slots if (stated or _KINDS.get(name, name)) == rule), value)
             for rule, value in given
         ]
+        if issubclass(kind, Bound):
+            return kind(*self._sides(*(value for _, value in named)))
         return kind(*(value for _, value in named[:1]), **dict(named[1:]))
+
+    def _sides(self, left: _Words, right: _Words) -> list[Any]:
+        """Before a lone number stands a label, even one that looks like a number. Any other name may be a column."""
+        (first, factor), (other, limit) = left[0], right[0]
+        if len(left) == len(right) == 1 and factor == 1 and other.numeric:
+            return [self._name(first), limit * self.amount(other)[1]]
+
+        def part(word: Word, factor: float) -> tuple[str | None, float]:
+            if word.numeric:
+                return None, factor * self.amount(word)[1]
+            return self._labels.find(word.text) or word.text, factor
+
+        return [[part(*own) for own in side] for side in (left, right)]
+
+    def sum(self, *pieces: Any) -> tuple[str, _Words]:
+        return "sum", [
+            (word, sign * factor) for sign, (word, factor) in zip((1, *pieces[1::2]), pieces[::2], strict=True)
+        ]
+
+    def plus(self) -> int:
+        return 1
+
+    def minus(self) -> int:
+        return -1
+
+    def product(self, *words: Word) -> tuple[Word, float]:
+        *numbers, last = sorted(words, key=lambda word: word.numeric, reverse=True)
+        if not all(word.numeric for word in numbers):
+            raise RuleError("A bound may multiply a name only by a number. Make a column of the product.")
+        return last, math.prod(self.amount(word)[1] for word in numbers)
+
+    def quotient(self, word: Word, divisor: Word) -> tuple[Word, float]:
+        if not (number := self.amount(divisor)[1]):
+            raise RuleError("It divides by zero. Correct the number.")
+        return word, 1 / number
 
     def label(self, word: Word) -> tuple[str, Any]:
         return "label", self._name(word)
@@ -225,12 +267,14 @@ def _filled(form: str, part: Consequence, regression: bool, must: str | None) ->
         return "" if getattr(part, name) is None or usual else found[1]
 
     def argument(found: re.Match[str]) -> str:
-        if found[1] in ("must", "score"):
-            return (
-                str(must) if found[1] == "must" else "the chance of " * (not regression) + GRAMMAR.quoted(part.names[0])
-            )
-        value, kind = getattr(part, found[1]), found[2] or _KINDS.get(found[1])
-        if kind in ("amount", "tolerance"):
+        if found[1] == "must":
+            return str(must)
+        value, kind = getattr(part, "concept" if found[1] == "score" else found[1]), found[2] or _KINDS.get(found[1])
+        if isinstance(part, Bound) and not part.plain:
+            return sum_text(value, partial(GRAMMAR.quoted, numeric=False), number_text)
+        if found[1] in ("score", "concept"):
+            return "the chance of " * (found[1] == "score" and not regression) + GRAMMAR.quoted(value)
+        if kind in ("sum", "tolerance"):
             return number_text(value, percent=getattr(part, "percent", False) or (not regression and 0 <= value <= 1))
         if kind == "ends" and isinstance(value[0], str):
             return f": {', '.join(map(GRAMMAR.quoted, value))}"
@@ -238,7 +282,7 @@ def _filled(form: str, part: Consequence, regression: bool, must: str | None) ->
             return f" from {' to '.join(map(number_text, value))}"
         if kind in ("either", "every", "several"):
             return (" or " if kind == "either" else " and " if must else " with ").join(map(GRAMMAR.quoted, value))
-        return GRAMMAR.quoted(value) if kind == "label" else _name_text(value)
+        return _name_text(value)
 
     return _SLOT.sub(argument, re.sub(r"\[(.*?)\]", optional, form))
 

@@ -19,7 +19,7 @@ from lightning_dfdl.rules.draws import Draws
 from lightning_dfdl.rules.matchers import Not
 from lightning_dfdl.rules.regions import Plan, branches_of
 from lightning_dfdl.rules.satisfying import can_satisfy
-from lightning_dfdl.rules.terms import Range
+from lightning_dfdl.rules.terms import columns_read
 from lightning_dfdl.serving.decided import Decided
 from lightning_dfdl.serving.exporting.builder import Proto, traced, without_notes
 from lightning_dfdl.serving.exporting.table import table_graph
@@ -187,7 +187,7 @@ class _Check:
             if space.single
             else []
         )
-        said = space.predictions(scores, logits=False)
-        for term in (term for n in guard.musts for term in guard.rules.compiled.terms[n] if isinstance(term, Range)):
+        said, terms = space.predictions(scores, logits=False), guard.rules.compiled.terms
+        for term in (t for n in guard.musts for t in terms[n] if t.on_scores and not (t.paired or columns_read([t]))):
             gaps.append(term.margin(said, said))
         return np.asarray(np.any([(np.abs(own) < room).reshape(len(scores), -1).any(axis=1) for own in gaps], axis=0))
