@@ -10,7 +10,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",
 )
 app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(recipes.run)
 app.command()(recipes.recipes)

@@ -9,7 +9,9 @@ from lightning_dfdl.cli import options
 from lightning_dfdl.errors import DataError, SetupError
 from lightning_dfdl.reporting.terminal import print_table, printable
 
-app = typer.Typer(help="Start, upgrade, check and preview a rule file.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Start, upgrade, check and preview a rule file.", no_args_is_help=True, rich_markup_mode="markdown"
+)
 
 
 def _refuse_existing(file: Path) -> None:

@@ -1,7 +1,6 @@
 """What a model said of some rows, in the one form in which rules judge it."""
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -41,7 +40,7 @@ class Predictions(NamedTuple):
     valid: Bools
     kind: Kind
     edges: Floats | None = None
-    cells: Mapping[str, Floats] = MappingProxyType({})
+    cells: Mapping[str, Floats] = {}
 
     @property
     def scored(self) -> bool:
