@@ -27,7 +27,7 @@ def elsewhere() -> Iterator[None]:
 
 def tried(first: int, export_every: int) -> list[dict[str, object]]:
     with elsewhere():
-        each = ((seed, disagreements(seed, seed % export_every == 0)) for seed in range(first, first + AT_ONCE))
+        each = ((seed, disagreements(seed, seed % export_every == 0)) for seed in range(first, first + AT_ONCE))  # type: ignore[no-untyped-call]
         return [{"seed": seed, "door": door, "words": words} for seed, found in each for door, words in found.items()]
 
 

@@ -125,7 +125,8 @@ def trial(seed: int, loader: bool, folder: Path) -> dict[str, Any]:
     pd.DataFrame(sheet).to_csv(folder / "rules.csv", index=False)
     rules = RuleSet.from_file(folder / "rules.csv", ["approve", "decline"], outputs="logits")
     table = population(2 * ROWS, rng).query("age >= 18 and (amount < 20000 or savings < 0.3)")[:ROWS]
-    data = DataLoader([(row, -1) for row in table.to_dict("records")], 1_000) if loader else table
+    samples: Any = [(row, -1) for row in table.to_dict("records")]
+    data = DataLoader(samples, 1_000) if loader else table
     failed = [
         bool(audit(partial(logit, branches, kind, own), data, rules, seed=seed).falling_short(GATE))
         for own in (None, breach)

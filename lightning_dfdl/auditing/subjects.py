@@ -12,7 +12,7 @@ from lightning_dfdl.drawing.choosing import Chooser, Pool
 from lightning_dfdl.drawing.index import RowIndex
 from lightning_dfdl.drawing.maker import Maker, Tries
 from lightning_dfdl.drawing.probing import Encoder
-from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.frames.column import objects
 from lightning_dfdl.predicting.given import Given
 from lightning_dfdl.rules.binding import Where, named_rows
@@ -63,7 +63,7 @@ class Answers:
         """Return where some rows' lines start."""
         return np.searchsorted(self.owners, rows)
 
-    def beside(self, cells: Mapping[str, Floats]) -> "Answers":
+    def beside(self, cells: Mapping[Field, Floats]) -> "Answers":
         """Return them with each row's numbers in the columns that bounds read."""
         self.said = self.said._replace(cells={name: values[self.owners] for name, values in cells.items()})
         return self

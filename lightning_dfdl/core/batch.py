@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_dfdl.core.containers import on_tensors, tensors_in, to_device
 from lightning_dfdl.core.positions import Positions, Shape
+from lightning_dfdl.frames import Field
 from lightning_dfdl.rules.predictions import Floats, Ints
 from lightning_dfdl.rules.targets import Targets
 
@@ -35,6 +36,7 @@ class RuleBatch:
         real_targets: The real batch's labels, where ``mix`` has replaced some.
         positions: For one answer a token, time step or pixel: those that each entry covers, and their labels.
         matches: The (row, rule) pairs of the real rows that rules match. Other rows are left as they are.
+        cells: For each column that a bound reads, its (size, tries + 1) numbers in each try, and then in the real row.
         used: During a step, (rows x positions,) where the user's own loss reads the real batch. No other label is read.
 
     >>> import numpy as np
@@ -57,6 +59,7 @@ class RuleBatch:
     real_targets: Targets | None = None
     positions: Positions | None = None
     matches: tuple[Ints, Ints] | None = None
+    cells: dict[Field, Any] = field(default_factory=dict)
     used: Tensor | None = None
 
     def shape(self, attempt: int = 0) -> Shape:

@@ -1,6 +1,6 @@
 """The mathematics of the rule loss: what each kind of output makes of a set of labels, as functions on tensors.
 
-Each function takes (terms, width) logits, or a regression's (terms, 1) values, and returns one number a term.
+Each function takes (terms, width) logits, or a regression's values, and returns one number a term.
 """
 
 import math
@@ -150,7 +150,7 @@ class SeveralLabels:
 
 
 class Value:
-    """A regression's value, and its (bins, 2) half-open bins."""
+    """A regression's values, and its (bins, 2) half-open bins."""
 
     def __init__(self, edges: Tensor) -> None:
         self._edges = edges
@@ -196,8 +196,8 @@ class Value:
         return (edges[:, 0] <= values) & (values < edges[:, 1])
 
     def score(self, values: Tensor, sets: Literals) -> Tensor:
-        """Return the value."""
-        return values[:, 0]
+        """Return the value of each set's output."""
+        return values.gather(1, sets.atoms[:, :1])[:, 0]
 
     def natural(self, scores: Tensor) -> Tensor:
         """Return a ``score`` in the units in which rules state it."""
@@ -208,8 +208,8 @@ class Value:
         return (self.shift(after, before) - free).relu()
 
     def shift(self, after: Tensor, before: Tensor) -> Tensor:
-        """Return the move."""
-        return (after - before).abs()[:, 0]
+        """Return the largest move."""
+        return (after - before).abs().amax(dim=1)
 
     def differs(self, after: Tensor, before: Tensor) -> Tensor:
         """Return where the values lie in different bins, or differ and lie in none."""

@@ -19,7 +19,8 @@ def counts_of(tally: Tally, made: RuleBatch, after: Predictions, before: Predict
     rows, rules = flat.made.rows, flat.made.rules
     weights = shares(flat.owners[rows] * len(tally.terms) + rules)
     earlier = None if before is None else before.take(flat.before)
-    return np.asarray(tally.count(after.take(flat.after), rows, rules, earlier, weights))
+    after = after.take(flat.after)._replace(cells={name: own[:, 0] for name, own in flat.made.cells.items()})
+    return np.asarray(tally.count(after, rows, rules, earlier, weights))
 
 
 def counts_of_tries(

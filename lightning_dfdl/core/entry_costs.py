@@ -16,7 +16,7 @@ from lightning_dfdl.errors import SetupError
 from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.targets import Targets, concept_weights, dense
-from lightning_dfdl.rules.terms import SHARE_OF_SMALL, SLACK, Shares, Term
+from lightning_dfdl.rules.terms import SHARE_OF_SMALL, SLACK, Linear, Shares, Term, factors_of
 
 DECISION_MARGIN, BOUND_MARGIN, PAIR_MARGIN = 1.0, 0.2, 0.03  # in logits
 SPREADS_IN_A_LOGIT = 0.5  # a regression has no logits, so its margins go by how much its values vary
@@ -92,6 +92,8 @@ class EntryCosts:
             elif form is Form.LABEL:
                 costs = self.against_labels(after, rows, made.targets)
                 costs = costs if made.used is None else costs * made.used[to_device(rows, costs.device)]
+            elif form is Form.SUM:
+                costs, broken = self._sums(after, made, rows, table.bounds, pieces)
             elif form not in PAIRED:
                 costs, broken = self._hinge(form, after, rows, table, pieces)
             elif before is None:
@@ -144,6 +146,19 @@ class EntryCosts:
         sign, edge, loose = self._beside(after, signs, *edges)
         scores = self.scores(after, rows, table, pieces)
         return (BOUND_MARGIN * self._unit - sign * (scores - edge)).relu(), ~(sign * (scores - loose) >= 0)
+
+    def _sums(
+        self, after: Tensor, made: RuleBatch, rows: Ints, bounds: Sequence[Linear], pieces: Ints
+    ) -> tuple[Tensor, Tensor]:
+        """Outputs that bound each other may well lie close, so they get the narrow margin."""
+        factors, places = factors_of(bounds, after.shape[1])[pieces], to_device(rows, after.device)
+        cells = {name: to_device(own[:, 0], after.device, after.dtype) for name, own in made.cells.items()}
+        least = torch.stack([after.new_zeros(len(after)) + term.least(cells) for term in bounds])
+        margins = np.where(np.count_nonzero(factors, axis=1) > 1, PAIR_MARGIN, BOUND_MARGIN)
+        size, margin = self._beside(after, np.abs(factors).max(axis=1), margins)
+        parts = after.index_select(0, places) * to_device(factors, after.device, after.dtype)
+        room = parts.sum(dim=1) - least[to_device(pieces, after.device), places]
+        return (margin * self._unit - room / size).relu(), ~(room >= -SLACK * parts.abs().sum(dim=1))
 
     def _compare(
         self, form: Form, after: Tensor, before: Tensor, rows: Ints, table: PieceTable, pieces: Ints

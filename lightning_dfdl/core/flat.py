@@ -86,7 +86,8 @@ def on_real_rows(made: RuleBatch, rows: Ints | None = None, rules: Ints | None =
         rows, rules = np.arange(made.size), np.full(made.size, LABELLED)
     positions = made.positions and replace(made.positions, tries=[made.positions.real], before=made.positions.real)
     entries = rows, rules, np.ones(len(rows))
-    return RuleBatch(None, made.size, *entries, made.real_labels, positions=positions, used=made.used)
+    cells = {name: own[:, -1:] for name, own in made.cells.items()}
+    return RuleBatch(None, made.size, *entries, made.real_labels, positions=positions, cells=cells, used=made.used)
 
 
 def pooled(made: RuleBatch, space: OutputSpace) -> RuleBatch:

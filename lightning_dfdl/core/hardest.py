@@ -34,7 +34,9 @@ def hardest(
         (after,), layout = positions.tries, positions.before
         layout = layout if earlier is None else layout.of_batch(layout.marks, earlier)
         positions = replace(positions, tries=[after.of_batch(after.marks, batch)], before=layout)
-    return replace(made, batch=batch, before=earlier, more=[], positions=positions)
+    cells = {name: to_device(own, second.device, tries[0].dtype) for name, own in made.cells.items()}
+    cells = {name: torch.cat([own.gather(1, second[:, None]), own[:, -1:]], dim=1) for name, own in cells.items()}
+    return replace(made, batch=batch, before=earlier, more=[], positions=positions, cells=cells)
 
 
 def _worst_by_row(
@@ -48,12 +50,10 @@ def _worst_by_row(
     chosen = (stretches >= 0).int().argmax(dim=1)
     others = replace(made, rows=made.rows[~sweeping], rules=made.rules[~sweeping], weights=made.weights[~sweeping])
     if ((made.stretches[others.rows] >= 0).sum(axis=1) > 1).any():
-        by_try = [
-            summed(
-                logits, [(others.rows[part.entries], part.costs) for part in costs(logits, others, before)], made.size
-            )
-            for logits in tries
-        ]
+        by_try = []
+        for number, logits in enumerate(tries):
+            found = costs(logits, replace(others, cells={n: own[:, number:] for n, own in made.cells.items()}), before)
+            by_try.append(summed(logits, [(others.rows[part.entries], part.costs) for part in found], made.size))
         chosen = torch.stack(by_try, dim=1).masked_fill(stretches < 0, -torch.inf).argmax(dim=1)
     if sweeping.any():
         table = costs.tables[Form.TREND]

@@ -35,9 +35,8 @@ def check_labels(rules: RuleSet, made: RuleBatch, pull: Pull | None) -> bool:
         if not through_softmax:
             raise SetupError(
                 f"The targets hold {len(space.labels)} values a row, such as {_shown(real.targets)}, so the model is a "
-                "regression with several outputs, and rules would read those as logits. Give each RuleSet one output: "
-                "labels=['its name'] and regression=True, with a forward= and a target= that pick it. If each value "
-                "is a label's own probability, pass multilabel=True."
+                "regression with several outputs, and rules would read those as logits. Pass regression=True to "
+                "RuleSet or, if each value is a label's own probability, multilabel=True."
             )
     labelled = real.targets >= 0 if real.targets.ndim == 1 else ~np.isnan(real.targets).all(axis=1)
     uses_all = real.used is None or bool(real.used.cpu().numpy()[labelled].all())

@@ -9,7 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_dfdl.rules.predictions import Floats, Ints, Kind
-from lightning_dfdl.rules.terms import Atoms, Forbidden, Range, SameDecision, Shares, Steady, Term, Trend, Wanted
+from lightning_dfdl.rules.terms import (
+    Atoms,
+    Forbidden,
+    Linear,
+    Range,
+    SameDecision,
+    Shares,
+    Steady,
+    Term,
+    Trend,
+    Wanted,
+)
 
 
 class Form(Enum):
@@ -20,6 +31,7 @@ class Form(Enum):
     LABEL = auto()  # the task's usual loss against the row's own label
     DECISION = auto()  # a hinge on the decision's margin
     BOUND = auto()  # a hinge on a score. Its factor is 1 for a floor, and -1 for a ceiling
+    SUM = auto()  # a hinge on a sum of a regression's outputs
     TREND = auto()  # a hinge on a score's move. Its factor is the direction
     STEADY = auto()  # the move of all scores
     SAME = auto()  # the same, judged by the decisions
@@ -38,6 +50,7 @@ class Piece(NamedTuple):
     limit: float = 0.0
     relative: bool = False
     fitted: bool = False
+    bound: Linear | None = None
 
 
 def pieces_of(term: Term, kind: Kind, *, hinged: bool) -> Iterator[Piece]:
@@ -59,6 +72,8 @@ def pieces_of(term: Term, kind: Kind, *, hinged: bool) -> Iterator[Piece]:
             floor = term.high == math.inf
             if kind == "regression" or term.low > 0 or term.high < 1:  # every probability is at least 0
                 yield Piece(Form.BOUND, term.atoms, factor=1 if floor else -1, limit=term.low if floor else term.high)
+        case Linear():
+            yield Piece(Form.SUM, bound=term)
         case Trend():
             yield Piece(
                 Form.TREND, term.atoms, factor=term.sign, limit=term.within, relative=term.relative, fitted=term.fitted
@@ -83,6 +98,7 @@ class PieceTable:
         owners, pieces = zip(*owned, strict=True)
         self._counts = np.bincount(owners, minlength=rules)
         self._starts = np.cumsum(self._counts) - self._counts
+        self.bounds = [piece.bound for piece in pieces if piece.bound]
         self._one_each = bool((self._counts == 1).all())
         self.factors, self.limits = np.array([(piece.factor, piece.limit) for piece in pieces], dtype=np.float64).T
         self.relative, self.fitted = np.array([(piece.relative, piece.fitted) for piece in pieces]).T

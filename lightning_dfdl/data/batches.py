@@ -176,7 +176,7 @@ class BatchMaker:
         if drawn.weights is not None:
             weights[: len(drawn.kept)] = drawn.weights[drawn.kept]
         made = RuleBatch(batches[0], size, rows, rules, weights, targets, before, batches[1:], drawn.stretches)
-        made.matches = drawn.matches
+        made.matches, made.cells = drawn.matches, drawn.cells
         return made
 
     def _tries(self, rows: Sequence[Row]) -> tuple[Drawn, list[list[Any]], list[list[Any]]]:

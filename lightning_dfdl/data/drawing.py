@@ -1,7 +1,7 @@
 """Drawing a rule for each row of a batch, and making its counterfactuals."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from lightning_dfdl.data.sources import Source
 from lightning_dfdl.drawing.choosing import NO_RULE
 from lightning_dfdl.drawing.maker import Request, Tries
-from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.rules.binding import named_rows
 from lightning_dfdl.rules.draws import Draws
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
@@ -56,6 +56,7 @@ class Drawn:
         matches: The (row, rule) pairs of the real rows, where they were matched.
         riding: (rows, riders) where each rule that rides along stands, if any of them can be overruled.
         weights: (rows,) how much each row's counterfactual counts, if not 1.
+        cells: As in ``RuleBatch``.
     """
 
     rules: Ints
@@ -64,6 +65,7 @@ class Drawn:
     matches: tuple[Ints, Ints] | None = None
     riding: Bools | None = None
     weights: Floats | None = None
+    cells: dict[Field, Floats] = field(default_factory=dict)
 
     @property
     def kept(self) -> Ints:
@@ -79,7 +81,8 @@ class Drawn:
         if matches is not None:
             inside = slice(*matches[0].searchsorted([rows.start, rows.stop]))
             matches = matches[0][inside] - rows.start, matches[1][inside]
-        return Drawn(self.rules[rows], self.stretches[rows], self.dropped[rows], matches, riding, weights)
+        cells = {name: own[rows] for name, own in self.cells.items()}
+        return Drawn(self.rules[rows], self.stretches[rows], self.dropped[rows], matches, riding, weights, cells)
 
 
 def keys_of(rows: Sequence[Row]) -> Ints:
@@ -109,4 +112,8 @@ def draw(
         np.logical_and.at(riding, made.rows, made.standing[:, chooser.riders])
     dropped = (drawn != NO_RULE) & ~(made.segments >= 0).any(axis=1) & ~made.overruled
     matches: Any = None if standing is None else np.nonzero(standing)
-    return Drawn(drawn, made.segments, dropped, matches, riding, weights), made
+    compiled, width = source.rules.compiled, made.segments.shape[1] + 1
+    cells = {name: own[:, None].repeat(width, axis=1) for name, own in compiled.cells(frame).items()}
+    for name, own in compiled.cells(made.frame).items() if len(made.rows) else ():
+        cells[name][made.rows, made.attempts] = own
+    return Drawn(drawn, made.segments, dropped, matches, riding, weights, cells), made

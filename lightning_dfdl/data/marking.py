@@ -82,7 +82,7 @@ class Marker:
     def witnesses(self, sample_of: Callable[[int], Any], rows: Ints, numbers: Ints) -> Targets:
         """Return, for each (row, rule) match, the label of one covered position. A row's are not independent."""
         space, rng = self._space, np.random.default_rng(0)
-        found = np.full((len(rows), 1 if space.regression else len(space.atoms)), np.nan)
+        found = np.full((len(rows), space.width), np.nan)
         distinct, owners = np.unique(rows, return_inverse=True)
         for row, matches in zip(
             distinct.tolist(), np.split(np.argsort(owners), np.cumsum(np.bincount(owners))), strict=False

@@ -25,7 +25,7 @@ def numbers_of(space: OutputSpace, target: Any) -> Any:
 
 def per_position(space: OutputSpace, targets: Sequence[Any]) -> bool:
     """Return whether some of these targets hold more than one row's answer."""
-    width = 1 if space.regression else len(space.atoms)
+    width = space.width
     found = (numbers_of(space, target) for target in targets if not _is_names(target) or _are_tags(space, target))
     return any(values is not None and values.size > 1 and not _is_one_row(values, width) for values in found)
 
@@ -47,7 +47,7 @@ class TargetReader:
     """Finds the axis of the labels, where targets have one, from all the rows that it has seen."""
 
     def __init__(self, space: OutputSpace) -> None:
-        self._space, self._width = space, 1 if space.regression else len(space.atoms)
+        self._space, self._width = space, space.width
         self._axes: set[int] | None = None
 
     def __call__(self, arrays: Sequence[Any]) -> list[Targets]:

@@ -115,9 +115,9 @@ class Domain:
     def _converted(self, literals: tuple[Any, ...]) -> Cells:
         column = self.column
         if column.type.text or (self.declared and isinstance(self.declared[0], str)):
+            texts = (str(own) if isinstance(own, int | float | date) and own == own else own for own in literals)
             return objects(
-                self._spellings.get(column.use.key(str(value)), value) if np.ndim(value) == 0 else value
-                for value in literals
+                self._spellings.get(column.use.key(own), own) if isinstance(own, str) else own for own in texts
             )
         dtype = column.cells.dtype
         example = dtype.type(0) if column.numeric and column.type.kind != "empty" else next(iter(self.values), None)

@@ -2,9 +2,10 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -222,7 +223,9 @@ class Table(Frame):
 
     def _fitted(self, field: Field, cells: Cells) -> Cells:
         old = self.cells(field)
-        return objects(map(like, old, cells.tolist())) if old.dtype == object else cells
+        if old.dtype != object:
+            return cells
+        return objects(_alike(old, cells.tolist(), self.source.cells(self.name_of(field))))
 
     def records(self) -> list[Any]:
         return as_records(self.source, self._rows, self._edits)
@@ -344,7 +347,8 @@ class Records(Frame):
         rows = self.records()
         for changed, cells in changes.items():
             name = self.name_of(changed)
-            rows = [_with_cell(row, name, new) for row, new in zip(rows, as_list(cells), strict=True)]
+            old = [row.get(name) if type(row) is dict and name is not None else read_field(row, name) for row in rows]
+            rows = list(map(_with_cell, rows, repeat(name), _alike(old, as_list(cells), old)))
         return self.with_records(rows)
 
     def records(self) -> list[Any]:
@@ -368,12 +372,19 @@ def as_list(cells: Cells) -> list[Any]:
     return list(cells) if cells.dtype.kind in "Mm" or cells.ndim > 1 else list(cells.tolist())
 
 
+def _alike(old: Iterable[Any], new: Iterable[Any], column: Iterable[Any]) -> Iterable[Any]:
+    """Yield new cells in the types of the old ones, and for a gap in that of the column's first value."""
+    example = next((cell for cell in column if not is_null(cell)), None)
+    for before, after in zip(old, new, strict=True):
+        yield like(before, after) if not is_null(before) else after if example is None else like(example, after)
+
+
 def _with_cell(record: Any, name: Field, new: object) -> Any:
     if type(record) is dict and name is not None:
-        return {**record, name: like(record.get(name), new)}
+        return {**record, name: new}
     if is_null(new) and "int" in str(getattr(record, "dtype", "")):
         return record  # whole numbers have no way to be empty
-    return with_field(record, name, like(read_field(record, name), new))
+    return with_field(record, name, new)
 
 
 def frame_of(rows: Any, door: Door | None = None) -> Frame:

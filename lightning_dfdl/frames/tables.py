@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import narwhals as nw
@@ -126,6 +127,8 @@ class _Narwhals(Columnar):
     def _series(self, name: str, cells: Cells) -> Any:
         table = nw.from_native(self.table, eager_only=True)
         values = [None if is_null(value) else value for value in map(plain, cells)]
+        if any(isinstance(value, float) for value in values):  # beside whole numbers or decimals
+            values = [float(value) if isinstance(value, int | Decimal) else value for value in values]
         series, dtype = nw.new_series(name, values, backend=table.implementation), table.schema[name]
         with suppress(Exception):  # each library has errors of its own
             if dtype.is_float() or series.cast(dtype).to_list() == values:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dfdl.errors import RuleError
-from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.frames.column import Array
 from lightning_dfdl.rules.binding import Conditions, Where, door_of
 from lightning_dfdl.rules.conflicts import bounds_on, interval_of, pair_satisfiable, satisfiable
@@ -76,7 +76,7 @@ class CompiledRules:
         """Every rule's ``when``, which also makes the frames that they read."""
         return Conditions(self.rules, door_of(self.rules, self.missing))
 
-    def cells(self, frame: Frame, columns: Iterable[str] | None = None) -> dict[str, Array]:
+    def cells(self, frame: Frame, columns: Iterable[Field] | None = None) -> dict[Field, Array]:
         """Return the numbers in the columns that bounds read, or in some of them."""
         return {name: frame.column(name).numbers for name in (self.columns if columns is None else columns)}
 

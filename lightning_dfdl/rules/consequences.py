@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any, ClassVar
 
 from lightning_dfdl.errors import RuleError
+from lightning_dfdl.frames import Field
 from lightning_dfdl.rules.arguments import listed
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Forbidden, Linear, Range, SameDecision, Shares, Steady, Term, Trend, Wanted
@@ -20,7 +21,7 @@ USUAL_FALL = 0.01
 SUM_TOLERANCE = 1.001e-3  # so that three times 0.333 passes
 MAX_COMBINATIONS = 10_000
 Names = str | int | Iterable[str | int]
-Sum = tuple[tuple[str | None, float], ...]  # each name with its factor. A plain number has no name
+Sum = tuple[tuple[Field, float], ...]  # each name with its factor. A plain number has no name
 
 
 class Consequence:
@@ -232,13 +233,13 @@ def _sum(given: Any, what: str) -> Sum:
     if isinstance(given, str):
         return ((given, 1.0),)
     if isinstance(given, Mapping) and given:
-        return tuple((None if n is None else str(n), _number(f, f"The factor of {n!r}")) for n, f in given.items())
+        return tuple((name, _number(factor, f"The factor of {name!r}")) for name, factor in given.items())
     if isinstance(given, list | tuple) and given:
         return tuple(part for own in given for part in _sum(dict([own]) if isinstance(own, tuple) else own, what))
     return ((None, _number(given, what)),)
 
 
-def sum_text(parts: Sum, name: Callable[[str], str] = str, number: Callable[[float], str] = "{:.10g}".format) -> str:
+def sum_text(parts: Sum, name: Callable[[Any], str] = str, number: Callable[[float], str] = "{:.10g}".format) -> str:
     """Return a sum as it is written.
 
     >>> sum_text((("a", 1.0), ("b", -0.5), (None, 3.0)))
@@ -258,13 +259,13 @@ class Bound(_OnScore):
 
     concept: Any
     p: Any
-    sign: ClassVar[int]
+    _sign: ClassVar[int]
 
     def __post_init__(self) -> None:
         what = f"The bound of {type(self).__name__}"
         left = _sum(self.concept if isinstance(self.concept, Mapping | list | tuple) else str(self.concept), what)
         (name, factor), (other, limit) = left[0], (right := _sum(self.p, what))[0]
-        plain = len(left) == len(right) == 1 and name is not None and factor == 1 and other is None
+        plain = len(left) == len(right) == 1 and isinstance(name, str) and factor == 1 and other is None
         vars(self).update(concept=name if plain else left, p=limit if plain else right)
 
     @property
@@ -281,7 +282,7 @@ class Bound(_OnScore):
             return (self._linear(space),)
         atoms = space.scored_atoms(self.concept)
         _check_share(self.p, f"The bound of {type(self).__name__}", space)
-        return (Range(atoms, self.p, math.inf) if self.sign > 0 else Range(atoms, -math.inf, self.p),)
+        return (Range(atoms, self.p, math.inf) if self._sign > 0 else Range(atoms, -math.inf, self.p),)
 
     def _linear(self, space: OutputSpace) -> Linear:
         if not space.regression:
@@ -289,8 +290,8 @@ class Bound(_OnScore):
                 f"In '{self.describe()}', a probability needs a plain number as its bound, such as 30%. Only a "
                 "regression's outputs can be bounded by each other or by columns: for one, pass regression=True."
             )
-        factors = defaultdict[str | None, float](float)
-        for sign, side in ((self.sign, self.concept), (-self.sign, self.p)):
+        factors = defaultdict[Field, float](float)
+        for sign, side in ((self._sign, self.concept), (-self._sign, self.p)):
             for name, factor in side:
                 factors[name] += sign * factor
         outputs = {place: own for place, name in enumerate(space.labels) if (own := factors.pop(name, 0))}
@@ -301,7 +302,7 @@ class Bound(_OnScore):
 
     def describe(self, regression: bool = False) -> str:
         sides = (self.concept, _amount(self.p, regression)) if self.plain else map(sum_text, (self.concept, self.p))
-        return (" at least " if self.sign > 0 else " at most ").join(sides)
+        return (" at least " if self._sign > 0 else " at most ").join(sides)
 
 
 class AtLeast(Bound):
@@ -315,14 +316,14 @@ class AtLeast(Bound):
     'decline at least 30%'
     """
 
-    sign = 1
+    _sign = 1
 
 
 class AtMost(Bound):
     """A ceiling on a concept's probability, or on a regression's value.
 
     In a regression either side may be a sum over outputs and columns: a name, a mapping of names to their factors, or
-    a list of these and of numbers. A name that is no label is a column.
+    a list of these and of numbers. A name that is no label is a column, and so is a position in a mapping.
 
     Args:
         concept: A label or a group of labels. In regression, an output or a sum.
@@ -334,7 +335,7 @@ class AtMost(Bound):
     'a + b at most total'
     """
 
-    sign = -1
+    _sign = -1
 
 
 @dataclass(frozen=True)

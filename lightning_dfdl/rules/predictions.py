@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from lightning_dfdl.frames import Field
 from lightning_dfdl.frames.column import Bools as Bools
 from lightning_dfdl.frames.column import Floats as Floats
 from lightning_dfdl.frames.column import Ints as Ints
@@ -40,7 +41,7 @@ class Predictions(NamedTuple):
     valid: Bools
     kind: Kind
     edges: Floats | None = None
-    cells: Mapping[str, Floats] = {}
+    cells: Mapping[Field, Floats] = {}
 
     @property
     def scored(self) -> bool:

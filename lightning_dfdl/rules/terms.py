@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightning_dfdl.errors import SetupError
+from lightning_dfdl.frames import Field
 from lightning_dfdl.rules.predictions import Bools, Floats, Predictions
 
 Atoms = tuple[int, ...]
@@ -101,7 +102,7 @@ class Linear(Term):
     atoms: Atoms
     factors: tuple[float, ...]
     low: float = 0.0
-    columns: tuple[tuple[str, float], ...] = ()
+    columns: tuple[tuple[Field, float], ...] = ()
     on_scores = True
 
     @property
@@ -109,10 +110,13 @@ class Linear(Term):
         """The share by which rounding may break it. Rounding never swaps two values, so an order gets none."""
         return 0.0 if len(self.factors) == 2 and not (sum(self.factors) or self.low or self.columns) else SLACK
 
-    def least(self, cells: Mapping[str, Any], constant: Callable[[float], Any] = float) -> Any:
+    def least(self, cells: Mapping[Field, Any], constant: Callable[[float], Any] = float) -> Any:
         """Return the least that each row's sum may be, given its numbers in some columns, as arrays or as tensors."""
         if absent := [name for name, _ in self.columns if name not in cells]:
-            raise SetupError(f"A bound reads the column {absent[0]!r}, and has no records to read it in. Pass them.")
+            raise SetupError(
+                f"A bound reads the column {absent[0]!r}, which takes the rows' records, and in training one answer a "
+                "row. Measure it with audit."
+            )
         return sum((cells[name] * constant(factor) for name, factor in self.columns), constant(self.low))
 
     def margin(self, after: Predictions, before: Predictions) -> Floats:
@@ -140,7 +144,7 @@ def factors_of(bounds: Sequence[Linear], outputs: int) -> Floats:
     return matrix
 
 
-def columns_read(terms: Iterable[Term]) -> list[str]:
+def columns_read(terms: Iterable[Term]) -> list[Field]:
     """Return the columns that some terms' bounds read."""
     return list(dict.fromkeys(name for term in terms if isinstance(term, Linear) for name, _ in term.columns))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
+from lightning_dfdl.frames import Field
 from lightning_dfdl.rules.predictions import PROBABILITY_RANGE, Bools, Floats, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Term
@@ -51,7 +52,7 @@ class Enforcer(ABC):
             return ((scores >= low) & (scores <= high)).all(axis=1)
         return (scores < np.inf).all(axis=1) & (scores > -np.inf).any(axis=1)
 
-    def demands(self, ops: Ops, matches: Array, cells: Mapping[str, Array]) -> Array:
+    def demands(self, ops: Ops, matches: Array, cells: Mapping[Field, Array]) -> Array:
         """Return what the other methods take as ``matches``, given the numbers in the columns that bounds read."""
         return matches
 

@@ -171,7 +171,7 @@ def _enforced(
     enforcer: Enforcer,
     scores: Tensor,
     musts: Tensor,
-    cells: Mapping[str, Tensor],
+    cells: Mapping[Field, Tensor],
     failed: Tensor,
     form: Form,
     stop: bool,

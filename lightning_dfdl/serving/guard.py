@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_dfdl.errors import DataError, RuleError, SetupError, suggest
+from lightning_dfdl.frames import Field
 from lightning_dfdl.frames.frame import is_table
 from lightning_dfdl.migrations.guards import guard_arguments
 from lightning_dfdl.rules import Rule, RuleSet, SetField
@@ -253,7 +254,7 @@ class Guard:
             review=partial(case.review, self._reported, self._match_others(given, records, inputs, problems, skipped)),
         )
 
-    def _cells(self, columns: Sequence[str], records: Any, failed: Bools, size: int) -> dict[str, Floats]:
+    def _cells(self, columns: Sequence[Field], records: Any, failed: Bools, size: int) -> dict[Field, Floats]:
         """Return each line's numbers in some columns, without reading the rows that failed."""
         found, compiled = np.full((len(columns), len(failed)), np.nan), self.rules.compiled
         if columns and len(rows := np.flatnonzero(~failed)):
@@ -262,7 +263,7 @@ class Guard:
 
     def _match_others(
         self, given: GivenScores, records: Any, inputs: Any, failed: Container[int], skipped: Bools
-    ) -> tuple[Bools, dict[str, Floats]] | Exception:
+    ) -> tuple[Bools, dict[Field, Floats]] | Exception:
         """Match the rules that are only reported. They never hold up an answer, so an error waits to be asked for."""
         try:
             matched, problems = self.other_conditions.match(records, given.rows)
@@ -313,7 +314,7 @@ def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 
 def _refuse_unenforceable(musts: Sequence[tuple[Rule, Sequence[Term]]]) -> None:
-    reasons, bounding = {}, {key(name) for _, terms in musts for name in columns_read(terms)}
+    reasons, bounding = {}, {key(str(name)) for _, terms in musts for name in columns_read(terms)}
     for rule, terms in musts:
         paired = [term for term in terms if term.paired]
         if not all(isinstance(term, SameDecision | Steady) for term in paired):

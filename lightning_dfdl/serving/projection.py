@@ -14,6 +14,7 @@ from scipy import optimize
 from scipy.sparse.csgraph import connected_components
 
 from lightning_dfdl.errors import RuleError
+from lightning_dfdl.frames import Field
 from lightning_dfdl.rules.predictions import Floats, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Forbidden, Term, Wanted, factors_of, linear
@@ -54,7 +55,7 @@ class Projection(Enforcer):
             else:
                 self.searched += np.unique(self.owners[np.isin(self._side_of, sides)]).tolist()
 
-    def demands(self, ops: Ops, matches: Array, cells: Mapping[str, Array]) -> Array:
+    def demands(self, ops: Ops, matches: Array, cells: Mapping[Field, Array]) -> Array:
         """Return (rows, bounds): the least that each sum may be, or minus infinity where its must does not apply."""
         applies = ops.take(matches, self.owners)
         each = [

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_dfdl.errors import RuleError, SetupError
+from lightning_dfdl.frames import Field
 from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.positions import Grid
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
@@ -14,7 +15,7 @@ from lightning_dfdl.rules.terms import Term, obeyed
 from lightning_dfdl.serving.arrays import NUMPY, Array, Form
 from lightning_dfdl.serving.enforcer import CONFLICT, JUNK, Enforcer
 
-Cells = Mapping[str, Floats]
+Cells = Mapping[Field, Floats]
 IN_DOUBT = (
     "Every score lies in [0, 1], so they may be probabilities or logits, and the answer depends on which. "
     "Pass outputs='probabilities' or outputs='logits' to RuleSet."

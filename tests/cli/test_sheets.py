@@ -120,7 +120,10 @@ def test_every_example_in_the_starters_help_is_valid():
     for column, example, _ in HELP[1:]:
         paired = (column == "then" and example.startswith("unchanged")) or example.endswith("increases")
         cells = {"when": "text contains a", "then": "decline", "counterfactual": "insert" * paired, column: example}
-        assert len(RuleSet.from_file(saved([list(cells), list(cells.values())]), labels, multilabel=True)) == 1
+        space = (
+            {"labels": ["dose"], "regression": True} if "dose at" in example else {"labels": labels, "multilabel": True}
+        )
+        assert len(RuleSet.from_file(saved([list(cells), list(cells.values())]), **space)) == 1
 
 
 def test_upgrade(dfdl):

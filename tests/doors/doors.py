@@ -68,7 +68,7 @@ class Case:
 
 def training(case):
     """The real rows' matches. A counterfactual that does not meet its rule is listed after them."""
-    made_up = []
+    made_up = list(case.rows)
 
     def encode(table):
         table = (
@@ -80,7 +80,7 @@ def training(case):
         )
         return np.arange(len(made_up) - len(table), len(made_up), dtype=np.float32)[:, None]
 
-    rows = TensorDataset(torch.full((ROWS, 1), -1.0), torch.zeros(ROWS, RULES))
+    rows = TensorDataset(torch.arange(ROWS).float()[:, None], torch.zeros(ROWS, RULES))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*(matches no|was dropped|were dropped)")
         ((_, made),) = RuleLoader(DataLoader(rows, ROWS), case.rules, records=case.given, encode_batch=encode)
@@ -90,7 +90,9 @@ def training(case):
     drawn = [
         (made_up[int(made.batch[0][row])], case.tests[rule]) for row, rule in zip(made.rows, made.rules, strict=True)
     ]
-    return found + [(test.text, row) for row, test in drawn if not test.truth(row, False)], case.matches
+    return found + [
+        (test.text, row) for row, test in drawn if not any(test.truth(own, False) for own in world.rounded(row))
+    ], case.matches
 
 
 def auditing(case):

@@ -87,7 +87,10 @@ def leaf(draw, exportable):
         plain(f"amount / income {op} 3", lambda a, i: holds(a / i, 3), "amount", "income"),
         plain(f"amount + age {op} 2.8 * income", lambda a, g, i: holds(a + g, i * 28 / 10), "amount", "age", "income"),
         plain(f'housing = "{place.title()}"', lambda own: own == place, "housing"),
-        negated(plain("", lambda own: own in (place, other), "housing"), f'housing not in "{place}", "{other}"'),
+        negated(
+            plain("", lambda own: own in (place, other), "housing"),
+            f'housing not in "{place.title()}", "{other.title()}"',
+        ),
         plain("billing = housing", operator.eq, "billing", "housing"),
         negated(plain("", operator.eq, "billing", "housing"), "billing != housing"),
         plain(f"vip = {yes}", lambda vip: vip == flag, "vip"),
@@ -151,7 +154,7 @@ def stored(draw, name, values, exportable):
             (lambda flag: "yes" if flag else "No", object),
         ]
     elif name in ("due", "paid"):
-        forms = [(str, object), (lambda own: own, object), (pd.Timestamp, "datetime64[us]")]
+        forms = [(str, object), (lambda own: own, object)] + [(pd.Timestamp, "datetime64[us]")] * (name == "paid")
     else:
         forms = [(lambda own: own, "timedelta64[us]" if name == "wait" else object)]
     convert, kind = draw.choice(forms)
@@ -179,3 +182,12 @@ def meant(name, cell):
     if name in ("due", "paid"):
         return pd.Timestamp(cell).date() if name == "due" else pd.Timestamp(cell).to_pydatetime()
     return pd.Timedelta(cell) if name == "wait" else cell.strip().lower() if name in ("housing", "billing") else cell
+
+
+def rounded(row):
+    """Yield a made-up row, and it with amounts as they would be typed: one at an edge may be 2.8000000000000003."""
+
+    def typed(value):
+        return {value, *(value and Fraction(f"{float(value):.{digits}g}") for digits in (14, 6))}
+
+    return ({**row, "amount": amount, "income": own} for amount in typed(row["amount"]) for own in typed(row["income"]))

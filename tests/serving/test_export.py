@@ -144,7 +144,7 @@ def test_the_graph_needs_no_solver_where_it_says_so(make):
         guard, (scores, records) = Guard(rules, on_failure="abstain"), worlds.batch(rules, rng)
         matches = torch.tensor(guard.conditions.match(records)[0])
         form, failed = Form(rules.outputs == "logits", "float32", "float16"), torch.zeros(len(scores), dtype=bool)
-        found, *_ = _enforced(guard.enforcer, torch.tensor(scores), matches, failed, form, stop=False)
+        found, *_ = _enforced(guard.enforcer, torch.tensor(scores), matches, {}, failed, form, stop=False)
         if not guard.enforcer.searched:
             np.testing.assert_allclose(found, guard.apply(scores, records).scores, atol=1e-5)
 

@@ -271,7 +271,9 @@ def _filled(form: str, part: Consequence, regression: bool, must: str | None) ->
             return str(must)
         value, kind = getattr(part, "concept" if found[1] == "score" else found[1]), found[2] or _KINDS.get(found[1])
         if isinstance(part, Bound) and not part.plain:
-            return sum_text(value, partial(GRAMMAR.quoted, numeric=False), number_text)
+            if must is None and any(isinstance(name, int) for name, _ in value):
+                raise RuleError("its bound reads a column by its position")
+            return sum_text(value, lambda name: GRAMMAR.quoted(str(name), numeric=False), number_text)
         if found[1] in ("score", "concept"):
             return "the chance of " * (found[1] == "score" and not regression) + GRAMMAR.quoted(value)
         if kind in ("sum", "tolerance"):

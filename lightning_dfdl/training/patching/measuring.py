@@ -98,7 +98,7 @@ class MeasuringStep(WrappedStep):
         """Start an epoch."""
         self._counts = np.stack([self._tally.zeros()] * 2).astype(np.float64)
         space, self._ran, self._skipped = self._reader.space, False, ""
-        self._others = np.zeros((3, len(space.labels if space.regression else space.atoms)))
+        self._others = np.zeros((3, space.width))
 
     def figures(self) -> tuple[Floats, Floats, Validated]:
         """Return, over all ranks, each rule's adherence on real rows and on counterfactuals, and their summary."""
