@@ -28,6 +28,7 @@ plugins:
             show_source: false
 nav:
   - Start: index.md
+  - path-table.md
   - Tutorial: tutorial.md
   - path-certificates.md
   - Rules:

@@ -59,8 +59,8 @@ class RuleBatch:
     real_targets: Targets | None = None
     positions: Positions | None = None
     matches: tuple[Ints, Ints] | None = None
-    cells: dict[Field, Any] = field(default_factory=dict)
     used: Tensor | None = None
+    cells: dict[Field, Any] = field(default_factory=dict)
 
     def shape(self, attempt: int = 0) -> Shape:
         """Return the number of rows or, with positions, the (rows, *positions) of ``batch`` or a further try."""
