@@ -41,18 +41,32 @@ def one_way_rules(rules: RuleSet) -> Bools:
     return np.asarray(~(everywhere | rules.compiled.paired | rules.compiled.hints))
 
 
-def share_at(step: int, steps: float, alpha: float) -> float:
-    """Return the share of the task's pull that one-way rules may have, in a run of so many optimizer steps.
+class Budget(NamedTuple):
+    """How hard one-way rules may pull in one step.
 
-    A high share at first lets the network set units aside for the rules. Under the low one that follows, it keeps what
-    costs the task little, and gives up the rest. A short run has no time to recover, so it starts lower.
-
-    >>> [round(share_at(step, 600, 0.2), 2) for step in (0, 240, 300, 360, 600)]
-    [1.5, 1.5, 0.35, 0.08, 0.08]
+    Attributes:
+        share: Of the task's pull.
+        fullness: 1 for a run of full length, and less for a short one. It scales the budget of rules with a target,
+            whose weights would otherwise use it all up.
     """
-    early_steps, early = min(0.4 * steps, _MOST_EARLY_STEPS), EARLY_SHARE * min(steps / FULL_RUN, 1) ** 3
-    progress = min(max(2 * (step / early_steps - 1), 0), 1)
-    return float(max(early, LATE_SHARE) ** (1 - progress) * LATE_SHARE**progress * 4 * alpha / max(1 - alpha, 1e-3))
+
+    share: float
+    fullness: float
+
+    @classmethod
+    def at(cls, step: int, steps: float, alpha: float) -> "Budget":
+        """Return the budget in a run of so many optimizer steps.
+
+        A high share at first lets the network set units aside for the rules. Under the low one that follows, it keeps
+        what costs the task little, and gives up the rest. A short run has no time to recover, so it starts lower.
+
+        >>> [round(Budget.at(step, 600, 0.2).share, 2) for step in (0, 240, 300, 360, 600)]
+        [1.5, 1.5, 0.35, 0.08, 0.08]
+        """
+        fullness = min(steps / FULL_RUN, 1) ** 2
+        early, early_steps = max(EARLY_SHARE * fullness, LATE_SHARE), min(0.4 * max(steps, 1), _MOST_EARLY_STEPS)
+        progress = min(max(2 * (step / early_steps - 1), 0), 1)
+        return cls(early ** (1 - progress) * LATE_SHARE**progress * 4 * alpha / max(1 - alpha, 1e-3), fullness)
 
 
 def unit_of(task: Pull) -> Tensor:
@@ -94,7 +108,7 @@ class RulesPull(NamedTuple):
         )
 
 
-def allowed_shares(xp: Any, recent: Array, own: float, share: float, unit: Array) -> tuple[Array, Array]:
+def allowed_shares(xp: Any, recent: Array, own: float, budget: Budget, unit: Array) -> tuple[Array, Array]:
     """Return the (2,) share of its costs that each kind of rule may have, and the part of that to be offset.
 
     ``xp`` is NumPy or torch. ``recent`` holds the task's pull on all rows and on the other rows, the number of each,
@@ -104,8 +118,9 @@ def allowed_shares(xp: Any, recent: Array, own: float, share: float, unit: Array
     share_of_others = recent[3] / (recent[2] + _TINY) + _TINY
     # A rule may overrule the labels of the rows that it matches. They then pull harder than other rows do.
     opposed = own * (of_task - of_others / share_of_others).clip(min=0)
-    budget = xp.maximum(2 * opposed + share * of_task, LEAST_BUDGET * unit) / share_of_others
-    factors = (budget / of_rules).clip(max=1)
+    allowed = 2 * opposed + budget.share * of_task
+    allowed = xp.stack([allowed, budget.fullness * allowed]).clip(min=LEAST_BUDGET * unit) / share_of_others
+    factors = (allowed / of_rules).clip(max=1)
     return factors, (factors - opposed / of_rules.sum()).clip(min=0)  # what those labels pull back needs no offset
 
 
@@ -150,7 +165,7 @@ class Balance:
         return torch.where(self._unit > 0, self._unit, 1.0)
 
     @np.errstate(all="ignore")  # a GradScaler lets some steps overflow
-    def __call__(self, task: Pull, rules: RulesPull, unit: Tensor, own: float, share: float) -> tuple[Tensor, Tensor]:
+    def __call__(self, task: Pull, rules: RulesPull, unit: Tensor, own: float, budget: Budget) -> tuple[Tensor, Tensor]:
         """Return the (2,) factors that keep one-way rules within their budgets, and the offset as a loss of value 0.
 
         Args:
@@ -158,7 +173,7 @@ class Balance:
             rules: The one-way rules' pull on the counterfactuals.
             unit: The pull of a rule that every counterfactual breaks, at a weight of 1.
             own: The task's weight.
-            share: As ``share_at`` gives it.
+            budget: This step's.
         """
         like = task.gradient
         xp: Any = np if like.is_cpu and like.numel() <= _QUICKER_IN_NUMPY else torch
@@ -184,7 +199,7 @@ class Balance:
         recent = read(self._recent)
         moved = recent + (sums[:6] - recent) / min(self._balanced, _STEPS_REMEMBERED)
         recent, by_label = xp.where(xp.isfinite(moved), moved, recent), sums[6:].reshape(3, -1)
-        factors, to_offset = allowed_shares(xp, recent, own, share, unit_of_rule)
+        factors, to_offset = allowed_shares(xp, recent, own, budget, unit_of_rule)
         self._recent, self.factors, left = tensor(recent), tensor(factors), to_offset @ by_label[:2]
         left = left * (MOST_OFFSET * recent[0] / (abs(left).sum() + _TINY)).clip(max=1)
         most = own * MOST_SHIFT * (recent[0] if p is None else unit_of_rule) / (sums[2] + _TINY)

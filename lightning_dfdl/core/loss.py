@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl._files import check_version
-from lightning_dfdl.core.balance import Balance, RulesPull, one_way_rules, share_at
+from lightning_dfdl.core.balance import Balance, Budget, RulesPull, one_way_rules
 from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import to_device
 from lightning_dfdl.core.entry_costs import EntryCosts, by_rules, counted, picked
@@ -353,8 +353,8 @@ class RuleLoss(nn.Module):
         kinds = to_device(self._kinds, by_rule.device, by_rule.dtype)
         gradient = self._reader.gradient((kinds @ costs[-1]).sum(), after.source, made.shape())
         of_rules = RulesPull.of(pull.gradient[:0] if gradient is None else gradient, made, self._kinds)
-        share = share_at(self.updates, self.steps, alpha)
-        factors, offset = self.balance(pull, of_rules, hinge_unit.detach() / self._labels, own, share)
+        budget = Budget.at(self.updates, self.steps, alpha)
+        factors, offset = self.balance(pull, of_rules, hinge_unit.detach() / self._labels, own, budget)
         return total + by_rule.dot((factors - 1) @ kinds + 1) + offset, terms
 
     @property
