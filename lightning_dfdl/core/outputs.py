@@ -271,7 +271,7 @@ class OutputReader:
 
 def _as_tensor(outputs: Any) -> Tensor:
     try:
-        if isinstance(outputs, Mapping) or any(map(torch.is_tensor, outputs)):
+        if isinstance(outputs, Mapping) or (not isinstance(outputs, np.ndarray) and any(map(torch.is_tensor, outputs))):
             raise TypeError
         return torch.from_numpy(np.array(outputs, dtype=np.float64))
     except (TypeError, ValueError):

@@ -59,6 +59,11 @@ class Times(NamedTuple):
     timeless: Bools
 
     @property
+    def only_dates(self) -> bool:
+        """Whether no cell has a time of day."""
+        return bool((self.timeless | np.isnan(self.clock)).all())
+
+    @property
     def days(self) -> Floats:
         """The start of each cell's own day."""
         return self.clock // DAY * DAY

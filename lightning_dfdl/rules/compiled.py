@@ -11,7 +11,7 @@ from lightning_dfdl.errors import RuleError
 from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.frames.column import Array
 from lightning_dfdl.rules.binding import Conditions, Where, door_of
-from lightning_dfdl.rules.conflicts import bounds_on, interval_of, pair_satisfiable, satisfiable
+from lightning_dfdl.rules.conflicts import bounds_on, box_of, have_a_winner, interval_of, pair_satisfiable, satisfiable
 from lightning_dfdl.rules.fingerprint import rule_digests
 from lightning_dfdl.rules.matchers import And, Between, as_condition
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
@@ -20,7 +20,7 @@ from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import Atoms, Shares, Term, Trend, Wanted, columns_read
 
 MUST = 0
-_REMEMBERED = 100_000
+_REMEMBERED, _MOST_LABELS_IN_A_BOX = 100_000, 16
 
 
 class CompiledRules:
@@ -124,10 +124,35 @@ class CompiledRules:
         if self._intervals is not None:
             return self._standing_on_a_line(matches, where)
         firsts, kinds = distinct_rows(matches)
-        found = np.zeros((len(firsts), matches.shape[1]), dtype=bool)
-        for own, first in zip(found, firsts.tolist(), strict=True):
-            own[self.standing(np.flatnonzero(matches[first]).tolist(), where(first))] = True
+        found, unsettled = self._standing_in_boxes(matches[firsts])
+        for kind in np.flatnonzero(unsettled).tolist():
+            found[kind] = False
+            found[kind, self.standing(np.flatnonzero(matches[firsts[kind]]).tolist(), where(firsts[kind]))] = True
         return found[kinds]
+
+    @cached_property
+    def _boxes(self) -> list[Floats | None]:
+        few = self.space.single and len(self.space.atoms) <= _MOST_LABELS_IN_A_BOX and not self.placed
+        return [box_of(self.space, terms) if few else None for terms in self.terms]
+
+    def _standing_in_boxes(self, standing: Bools) -> tuple[Bools, Bools]:
+        """Take out the rules that yield, a rule at a time. Return also the rows that have to be settled one by one."""
+        unsettled = standing[:, [box is None for box in self._boxes]].any(axis=1)
+        if unsettled.all() or len(standing) < standing.any(axis=0).sum():  # so few rows are quicker one by one
+            return standing, np.ones(len(standing), dtype=bool)
+        held = np.repeat([box_of(self.space, ())], len(standing), axis=0)  # type: ignore[arg-type]
+        for rank in sorted(set(self.ranks)):
+            stronger = held.copy()
+            for number in np.flatnonzero(standing.any(axis=0) & (np.array(self.ranks) == rank)).tolist():
+                if (box := self._boxes[number]) is not None:
+                    rows = np.flatnonzero(standing[:, number])
+                    if rank > min(self.ranks):
+                        standing[rows, number] = stands = have_a_winner(np.maximum(stronger[rows], box))
+                        rows = rows[stands]
+                    held[rows] = np.maximum(held[rows], box)
+            if rank == MUST or rank < max(self.ranks):  # musts that conflict, or shoulds that do so above a hint
+                unsettled |= ~have_a_winner(held)
+        return standing, unsettled
 
     @cached_property
     def _intervals(self) -> Floats | None:
@@ -271,7 +296,9 @@ def tightest(matches: Bools, bounds: Floats) -> tuple[Floats, Floats]:
 
 def distinct_rows(matches: Bools) -> tuple[Ints, Ints]:
     """Return the place of the first row of each kind, and each row's kind."""
-    packed = np.ascontiguousarray(np.packbits(matches, axis=1))
+    packed = np.packbits(
+        np.ascontiguousarray(matches[:, matches.any(axis=0) | (np.arange(matches.shape[1]) == 0)]), axis=1
+    )
     _, firsts, kinds = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
     return firsts, kinds
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy import optimize, sparse
 
+from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.rules.terms import (
     SLACK,
@@ -76,23 +77,44 @@ def interval_of(space: OutputSpace, terms: Iterable[Term]) -> tuple[float, float
 
 
 def _some_winner(count: int, allowed: set[int] | None, forbidden: set[int], ranges: list[Range]) -> bool:
-    """Under floors and ceilings on single labels, a label can win if it does so with all that the others can spare."""
-    lows, highs = dict[int, float](), dict[int, float]()
+    """Each label that has a bound gets a column. The rest share two: those that may win, and those that may not."""
+    bounded = list({term.atoms[0] for term in ranges})
+    wins = [atom not in forbidden if allowed is None else atom in allowed for atom in bounded]
+    others = (count - len(forbidden) if allowed is None else len(allowed)) - sum(wins)
+    box = np.array([[0.0] * (len(bounded) + 2), [-1.0] * (len(bounded) + 2), np.logical_not([*wins, others, False])])
     for term in ranges:
-        (atom,) = term.atoms
-        lows[atom], highs[atom] = max(lows.get(atom, 0.0), term.low), min(highs.get(atom, 1.0), term.high)
-    if any(lows[atom] > highs[atom] for atom in lows):
-        return False
-    winners = set(range(count)) - forbidden if allowed is None else allowed
-    unnamed = next(iter(winners - lows.keys()), None)
-    for winner in (*(winners & lows.keys()), *([] if unnamed is None else [unnamed])):
-        others = [atom for atom in lows if atom != winner]
-        share = min(highs.get(winner, 1.0), 1 - sum(lows[atom] for atom in others))
-        room = sum(min(highs[atom], share - _TIE) for atom in others) + (count - 1 - len(others)) * (share - _TIE)
-        leads = share >= _TIE + max((lows[atom] for atom in others), default=0.0)
-        if leads and share + _ROUNDING >= lows.get(winner, 0.0) and share + room + _ROUNDING >= 1:
-            return True
-    return False
+        own = box[:2, bounded.index(term.atoms[0])]
+        own[:] = np.maximum(own, (term.low, -term.high))
+    return bool(have_a_winner(box[None], np.array([1] * len(bounded) + [others, count - len(bounded) - others]))[0])
+
+
+def box_of(space: OutputSpace, terms: Iterable[Term]) -> Floats | None:
+    """Return (3, labels): each label's floor, minus its ceiling, and 1 if it may not win. Several join by ``maximum``.
+
+    Terms that say more than that have no box.
+    """
+    box = np.array([[0.0], [-1.0], [0.0]]).repeat(len(space.atoms), axis=1)
+    for term in (term for term in terms if not term.paired):
+        if isinstance(term, Range) and len(term.atoms) == 1:
+            box[:2, term.atoms[0]] = np.maximum(box[:2, term.atoms[0]], (term.low, -term.high))
+        elif isinstance(term, Wanted | Forbidden):
+            box[2, np.isin(np.arange(len(space.atoms)), term.atoms, invert=isinstance(term, Wanted))] = 1
+        else:
+            return None
+    return box
+
+
+def have_a_winner(boxes: Floats, sizes: Ints | int = 1) -> Bools:
+    """Return in which (rows, 3, labels) boxes a label can win, given all the probability that the others can spare.
+
+    A column may stand for several labels without bounds, or for none, as ``sizes`` says.
+    """
+    low, high, barred = boxes[:, 0], -boxes[:, 1], boxes[:, 2]
+    share, others = np.minimum(high, 1 - low.sum(axis=1, keepdims=True) + low), sizes - np.eye(low.shape[1])
+    room = (np.minimum(high[:, None], share[:, :, None] - _TIE) * others).sum(axis=2)
+    leads = share >= _TIE + (low[:, None] * (others > 0)).max(axis=2)
+    wins = leads & (barred == 0) & (share + _ROUNDING >= low) & (share + room + _ROUNDING >= 1)
+    return np.asarray(wins.any(axis=1) & (low <= high).all(axis=1))
 
 
 def bounds_on(space: OutputSpace, atoms: Atoms, terms: Iterable[Term]) -> tuple[float, float]:

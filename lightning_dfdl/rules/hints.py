@@ -6,7 +6,6 @@ of the ratio of the two likelihoods of k.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,7 @@ from lightning_dfdl.errors import DataError, RuleError
 from lightning_dfdl.frames.frame import as_rows
 from lightning_dfdl.rules.binding import named_rows
 from lightning_dfdl.rules.claims import Claim, bearing, claim_of
-from lightning_dfdl.rules.compiled import distinct_rows
+from lightning_dfdl.rules.compiled import MUST, distinct_rows
 from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.predictions import Bools, Floats, Ints
 from lightning_dfdl.rules.ruleset import RuleSet
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 LabelReader = Callable[[Ints, Ints], tuple[Targets, Ints]]  # from matches to labels, and each one's place among them
-_MATCHES_AT_ONCE = 2_048
+_LABELS_AT_ONCE, _LEAST_MATCHES = 2**18, 2_048
 PRIOR_LABELS = 5.0
 SOUND_RULE, SOUND_SET = 0.75, 0.9  # before any label is seen
 FEWEST_LABELS = 5  # to refute a must or a should
@@ -140,8 +139,8 @@ def _bearings(
 ) -> Bools:
     """Return (2, matches): where a label bears on the match's rule, and where it agrees."""
     found = np.zeros((2, len(rows)), dtype=bool)
-    for start in range(0, len(rows), _MATCHES_AT_ONCE):
-        part = slice(start, start + _MATCHES_AT_ONCE)
+    for start in range(0, len(rows), size := max(_LABELS_AT_ONCE // space.width, _LEAST_MATCHES)):
+        part = slice(start, start + size)
         targets, places = labels_of(rows[part], numbers[part])
         labels, order = as_predictions(space, targets), np.argsort(numbers[part], kind="stable")
         present, firsts = np.unique(numbers[part][order], return_index=True)
@@ -189,12 +188,14 @@ def weigh_records(rules: RuleSet, records: Any, targets: Any, row_numbers: Seque
     if len(frame) != len(targets):
         raise DataError(f"There are {len(targets):,} targets for {len(frame):,} rows. Give one for each.")
     matches = compiled.conditions.matches(frame, named_rows("data", row_numbers))
-    firsts, kinds = distinct_rows(matches)
-    standing = matches[firsts]
-    for row in standing:
-        with suppress(RuleError):  # musts that conflict are still judged
-            row &= np.isin(np.arange(len(rules)), compiled.standing(np.flatnonzero(row).tolist(), "a row"))
-    return weigh(rules, looked_up_in(read_targets(compiled.space, targets)), *np.nonzero(standing[kinds]))
+    try:
+        standing = compiled.standing_in_rows(matches, str)
+    except RuleError:  # musts that conflict are still judged, and there nothing yields
+        musts = np.array(compiled.ranks) == MUST
+        firsts, kinds = distinct_rows(matches & musts)
+        fine = np.array([compiled.agree(np.flatnonzero(own).tolist()) for own in matches[firsts] & musts])[kinds]
+        standing = np.where(fine[:, None], compiled.standing_in_rows(matches & fine[:, None], str), matches)
+    return weigh(rules, looked_up_in(read_targets(compiled.space, targets)), *np.nonzero(standing))
 
 
 def verdicts(rules: RuleSet, records: Any, targets: Any) -> "pd.DataFrame":

@@ -169,3 +169,18 @@ def test_a_must_on_a_pair_against_the_musts_on_its_two_rows(pair, first, second,
     else:
         with pytest.raises(DFDLError, match="'r0', 'r1' and 'r2' on row 3"):
             compiled.pair_stands_at(0, [0, 1], [0, 2], "row 3")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_settled_together_get_what_each_would_alone(seed):
+    rng, labels = np.random.default_rng(seed), ["a", "b", "c", "d"][: 3 + seed % 2]
+    thens = [
+        own for label in labels for own in (Never(label), AtLeast(label, 0.3), AtMost(label, 0.4), AnyOf(label, "a"))
+    ]
+    levels = ["must"] * 2 + ["should"] * 6 + ["hint"] * 4
+    rules = [Rule(f"r{n}", Always(), thens[rng.integers(len(thens))], level=level) for n, level in enumerate(levels)]
+    compiled = RuleSet([*rules, Rule("soft", Always(), {"a": 0.5, "b": 0.5})], labels).compiled
+    matches = rng.random((200, 13)) < 0.3
+    matches[:, 1] &= compiled.agree([0, 1])
+    expected = [compiled.standing(np.flatnonzero(row).tolist(), "a row") for row in matches]
+    assert [np.flatnonzero(row).tolist() for row in compiled.standing_in_rows(matches, str)] == expected

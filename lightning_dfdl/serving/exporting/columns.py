@@ -144,7 +144,7 @@ class Inputs:
                 f"The column {name!r} is read as numbers or times, and a graph cannot read its text. {remedy}"
             )
         op, raw = self.builder.op, self.raw(name)
-        readable = op("RegexFullMatch", raw, pattern=_DATE if column.times.timeless.all() else f"{_DATE}(?:{_CLOCK})?")
+        readable = op("RegexFullMatch", raw, pattern=_DATE if column.times.only_dates else f"{_DATE}(?:{_CLOCK})?")
         gaps = op("RegexFullMatch", raw, pattern=pattern_of(sorted(NO_NUMBER), Use()))
         self.unreadable.append(op("Not", op("Or", readable, gaps)))
         return op("Where", readable, self._seconds(op("Where", readable, raw, np.array(["1970-01-01"]))), np.nan)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_dfdl.errors import RuleError
 from lightning_dfdl.frames import Door, Field, Frame, frame_of
+from lightning_dfdl.frames.cells import FLAGS
 from lightning_dfdl.rules.matchers import Condition, Contains, Missing, OneOf, Prefix, Regex, leaves
 from lightning_dfdl.serving.exporting.builder import Builder, Proto, traced
 from lightning_dfdl.serving.exporting.columns import UNLISTED, Inputs
@@ -50,7 +51,7 @@ class _Read:
         field = next(own for own in readers[0].fields if self._frame.name_of(own) == name)
         column = self._frame.column(field)
         if column.type.kind in ("time", "duration"):
-            kind = "duration" if column.type.kind == "duration" else "date" if column.times.timeless.all() else "moment"
+            kind = "duration" if column.type.kind == "duration" else "date" if column.times.only_dates else "moment"
             self.readings[name] = Reading(kind)
             return inputs.numbers(name)
         if inputs.dtype(name) is not object:
@@ -58,7 +59,9 @@ class _Read:
         named = [str(value) for leaf in readers if isinstance(leaf, OneOf) for value in leaf.values]
         held = (str(value) for frame in (self._frame, *self._edges) for value in frame.domain(field).values)
         texts = list(dict.fromkeys([*held, *named]))
-        if not all(isinstance(leaf, OneOf | Prefix | Missing) for leaf in readers):  # only these very texts are known
+        by_pattern = all(isinstance(leaf, OneOf | Prefix | Missing) for leaf in readers)
+        if column.type.kind == "flag" or not by_pattern:  # only these very texts are known
+            texts += [word for word in FLAGS if column.type.kind == "flag" and word not in texts]
             self.readings[name] = Reading("category", texts)
             self._codes[name] = {text: code for code, text in enumerate(texts)}
             codes = inputs.codes(name, column.use, self._codes[name])
