@@ -21,7 +21,7 @@ from lightning_dfdl.frames.records import as_array, copied
 from lightning_dfdl.predicting.columns import METADATA, as_input, as_model_cells, as_number_cells, fed_to
 from lightning_dfdl.predicting.encoding import encoded
 from lightning_dfdl.predicting.given import of_labels, unnamed
-from lightning_dfdl.predicting.names import ScoreColumns, labels_of_classes
+from lightning_dfdl.predicting.names import ScoreColumns, labels_of_classes, names_a_label
 from lightning_dfdl.rules.predictions import Floats, Predictions, shows_logits
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.space import OutputSpace
@@ -122,13 +122,15 @@ class Predictor:
     def _call(self, inputs: Any) -> Any:
         return self.model(inputs)
 
-    def _scores(self, inputs: Any) -> Any:
+    def _scores(self, inputs: Any, frame: Frame) -> Any:
         returned = scores_in(self._call(inputs))
         returned, names = (
             unnamed(returned) if hasattr(returned, "columns") or hasattr(returned, "to_list") else (returned, ())
         )
         if are_labels(returned):
             raise OnlyLabels(returned)
+        if len(names) == 1 and names[0] in frame.names and not names_a_label(str(names[0]), self.space):
+            names = ()  # arithmetic on a column keeps its name
         if names:
             values = returned.reshape(len(returned), -1)
             logits = shows_logits(values) or (self.space.declared and not self.reader.probabilities)
@@ -139,7 +141,7 @@ class Predictor:
 
     def outputs(self, frame: Frame) -> Outputs:
         """Return the rows' scores, or raise ``OnlyLabels``."""
-        scores = self.reader.call(partial(self._scores, self.inputs(frame)), len(frame))
+        scores = self.reader.call(partial(self._scores, self.inputs(frame), frame), len(frame))
         return Outputs(as_array(scores.values).reshape(len(frame), -1), self.reader.kind)
 
     def __call__(self, frame: Frame) -> Predictions:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import product
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,9 +16,11 @@ from lightning_dfdl.frames.column import Array
 from lightning_dfdl.rules import Rule
 from lightning_dfdl.rules.matchers import Not, OneOf, fields_of
 from lightning_dfdl.rules.rule import only_paired
-from lightning_dfdl.serving.guard import Guard
 from lightning_dfdl.serving.matching import Matching
 from lightning_dfdl.tables.sheet import key
+
+if TYPE_CHECKING:
+    from lightning_dfdl.serving.guard import Guard
 
 MAX_VARIANTS = 64
 Inputs = TypeVar("Inputs")
@@ -37,7 +39,7 @@ class Averaging:
         limiting: Those musts.
     """
 
-    def __init__(self, guard: Guard, names: Sequence[Field] = ()) -> None:
+    def __init__(self, guard: "Guard", names: Sequence[Field] = ()) -> None:
         self._names, spellings = names, dict[Field, Field]()
         self._rules = {rule_index: guard.rules[rule_index] for rule_index in guard.averaged}
         self._field_of, listed = dict[Rule, Field](), dict[Field, dict[str, object]]()

@@ -1,7 +1,7 @@
 """A guarded estimator, which stands wherever scikit-learn expects a classifier or a regressor."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
@@ -13,14 +13,16 @@ from lightning_dfdl.predicting.predictors import Outputs
 from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.predictions import Floats
 from lightning_dfdl.serving.decided import Decided
-from lightning_dfdl.serving.guard import Guard
 from lightning_dfdl.serving.module import GuardedModel
+
+if TYPE_CHECKING:
+    from lightning_dfdl.serving.guard import Guard
 
 
 class GuardedEstimator(BaseEstimator):  # type: ignore[misc]
     """What ``Guard.wrap`` returns for an estimator. ``decide`` gives scores in the order of the rules' labels."""
 
-    def __init__(self, guard: Guard, model: Any, scaler: Any = None) -> None:
+    def __init__(self, guard: "Guard", model: Any, scaler: Any = None) -> None:
         self.guard, self.model, self.scaler = guard, model, scaler
 
     @property

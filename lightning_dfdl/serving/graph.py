@@ -4,7 +4,7 @@ import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,10 @@ from lightning_dfdl.rules.matchers import as_condition
 from lightning_dfdl.serving.arrays import Form, Ops
 from lightning_dfdl.serving.averaging import Averaging, mean_of
 from lightning_dfdl.serving.enforcer import Enforcer
-from lightning_dfdl.serving.guard import Guard
 from lightning_dfdl.serving.tensors import TensorFrame
+
+if TYPE_CHECKING:
+    from lightning_dfdl.serving.guard import Guard
 
 
 def is_tracing() -> bool:
@@ -52,7 +54,7 @@ class TorchOps(Ops):
         return np.ones(flags.shape[1], dtype=bool)
 
 
-def unexportable(guard: Guard, averaging: Averaging, example: Callable[[Door], TensorFrame]) -> dict[str, str]:
+def unexportable(guard: "Guard", averaging: Averaging, example: Callable[[Door], TensorFrame]) -> dict[str, str]:
     """Return the musts that no graph can hold, each with the reason. Each condition is tried on an example."""
     musts, door = [guard.rules.compiled.rules[n] for n in guard.musts], guard.rules.compiled.conditions.door
     found = {musts[n].name: "its answer takes a solver" for n in guard.enforcer.searched}
@@ -88,7 +90,7 @@ class InGraph(NamedTuple):
         with_value: Sets one field of the inputs in some rows.
     """
 
-    guard: Guard
+    guard: "Guard"
     averaging: Averaging
     frame: Callable[[Any, Door], TensorFrame]
     with_value: Callable[[Any, Field, Any, Tensor], Any]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,10 +30,12 @@ from lightning_dfdl.serving import graph
 from lightning_dfdl.serving.averaging import Averaging, mean_of
 from lightning_dfdl.serving.decided import Decided
 from lightning_dfdl.serving.ending import scores_of, watched
-from lightning_dfdl.serving.guard import Guard
 from lightning_dfdl.serving.inputs import Categories, Layout
 from lightning_dfdl.serving.scaling import Scaling, as_model_inputs, transformed
 from lightning_dfdl.serving.table_inputs import Spellings
+
+if TYPE_CHECKING:
+    from lightning_dfdl.serving.guard import Guard
 
 _UNLISTED = "It holds a value that an Unchanged must does not list, and another must reads it. List the value."
 
@@ -52,7 +54,7 @@ class GuardedModel(nn.Module):
 
     def __init__(
         self,
-        guard: Guard,
+        guard: "Guard",
         model: Any,
         fields: Sequence[Any] | None,
         scaler: Any,
