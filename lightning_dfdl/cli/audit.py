@@ -120,7 +120,7 @@ def audit(
             result = auditing.audit(subject, rules=rules, **arguments)
     named = {"model": model} if model and not onnx else {}
     result = replace(result, record={**result.record, **named, **(named_with_digest("data", data) if data else {})})
-    _print(result)
+    print_result(result)
     if result.table["unmeasured"].str.contains("outputs=").any():
         options.note("On the command line, that is --outputs probabilities or --outputs logits.")
     if save:
@@ -128,9 +128,7 @@ def audit(
     if html:
         result.to_html(html, min_adherence=min_adherence)
     if min_adherence is None:
-        for rule, _, _, verdict, reason in result.verdicts().itertuples(index=False):
-            if reason:
-                print(printable(f"{rule}: {verdict} ({reason})"))
+        print_verdicts(result)
     elif short := result.falling_short(min_adherence):
         against = f", against a minimum of {min_adherence:g}"
         for name, reason in short.items():
@@ -152,7 +150,15 @@ def _of_table(model: Any, data: "Data", rules: "RuleSet", settings: "Options") -
     return audit_table(predictor, data.frame, rules, found["targets"], numbers, None, found["groups"], settings, {})
 
 
-def _print(result: "Audit") -> None:
+def print_verdicts(result: "Audit") -> None:
+    """Print each verdict that has a reason."""
+    for rule, _, _, verdict, reason in result.verdicts().itertuples(index=False):
+        if reason:
+            print(printable(f"{rule}: {verdict} ({reason})"))
+
+
+def print_result(result: "Audit") -> None:
+    """Print an audit's tables and figures."""
     from lightning_dfdl.reporting.tables import guard_summary, readable
 
     print_table(

@@ -2,7 +2,7 @@
 
 import typer
 
-from lightning_dfdl.cli import audit, certify, guard, recipes, report, rules
+from lightning_dfdl.cli import audit, certify, fit, guard, recipes, report, rules
 from lightning_dfdl.reporting.terminal import mistakes_as_messages
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(recipes.run)
 app.command()(recipes.recipes)
 app.add_typer(rules.app, name="rules")
+app.command()(fit.fit)
 app.command()(audit.audit)
 app.command()(report.report)
 app.command()(guard.guard)

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_dfdl.cli.options import note
 from lightning_dfdl.errors import DataError, suggester
+from lightning_dfdl.frames.cells import FLAGS
 from lightning_dfdl.predicting.names import ScoreColumns, names_a_label
 from lightning_dfdl.rules.files import split_list
 from lightning_dfdl.rules.space import OutputSpace
@@ -66,6 +67,21 @@ class Outcomes:
         true, predicted = ({name for name in own if name in trusted or not _is_junk(name)} for own in (true, predicted))
         return true, predicted
 
+    def labels_by_header(self, named: Sequence[str], regression: bool) -> list[str]:
+        """Return the labels where the column of labels is headed by the one that rules name, and otherwise none.
+
+        A column ``default`` of 0 and 1, or of yes and no, says whether it holds. One of other numbers is its value.
+        """
+        if self._label is None or len(self._predictions) > 1 or len(named) > 1:
+            return []
+        header = self._table.columns[self._label]
+        name, texts = (*named, header)[0], {text.casefold() for text in self._table.texts(self._label)} - {""}
+        if key(name) != key(header) or not (named or regression):
+            return []
+        if not regression and {text.removesuffix(".0") for text in texts} - NO_VALUE <= {"0", "1", *FLAGS}:
+            return [f"not {name}", name]
+        return [name] if self._table.as_numbers(self._label) is not None else []
+
     def read(self, space: OutputSpace) -> dict[str, Any]:
         """Return the ``targets``, ``predictions`` and ``groups``, each ``None`` where the table has none."""
         table, found = self._table, dict[str, Any].fromkeys(("targets", "predictions", "groups"))
@@ -95,6 +111,8 @@ class Outcomes:
                 return None
             if text.casefold() in by_folded:
                 return by_folded[text.casefold()]
+            if text.casefold() in FLAGS and space.binary and space.atoms[0] == f"not {space.atoms[1]}":
+                return space.atoms[FLAGS[text.casefold()]]
             with suppress(DataError):
                 number = self._table.number(text)
                 if numeric_names and f"{number:.15g}" in atoms:

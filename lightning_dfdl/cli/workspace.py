@@ -167,6 +167,8 @@ def _inferred(rules: Sequence[Rule], data: Data | None, sheet: Sheet) -> list[st
             + " A bound on it is no probability." * (not sheet.regression)
         )
         return named
+    if data is not None and not sheet.multilabel and (own := data.outcomes.labels_by_header(named, sheet.regression)):
+        return own
     true, predicted = (set(), set()) if data is None else data.outcomes.label_names(sheet.multilabel, named)
     seen = sorted(true | predicted)
     numbers = [names for names in (true, predicted) if names and all(_NUMBER.fullmatch(name) for name in names)]
