@@ -430,7 +430,8 @@ def split_off(rows: Any, name: Field | list[Field]) -> tuple[Any, list[Any]]:
     frame = frame_of(rows)
     name, values = frame.name_of(name), [None if is_null(value) else value for value in map(plain, frame.cells(name))]
     if isinstance(frame, Table):
-        return Table(frame.source.without(name), Door(aliases=frame.door.aliases)), values
+        rest = Table(frame.source.without(name), Door(aliases=frame.door.aliases))
+        return rest._with(frame._rows, {own: cells for own, cells in frame._edits.items() if own != name}), values
     if isinstance(frame, Matrix):
         return np.delete(frame.values, int(name or 0), axis=1), values
     return [{own: value for own, value in dict(row).items() if own != name} for row in frame.records()], values

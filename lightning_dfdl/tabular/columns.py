@@ -135,7 +135,7 @@ class _Source:
                 by_key.setdefault(self._domain.column.use.key(str(value)), builtin)
         categories = tuple(by_key.values())
         cells = as_code_cells(self._frame, self._name, categories)
-        ramps = [Ramp(place - 1, place, 0, len(order) - 1) for place in range(1, len(order))]
+        ramps = _levelled([Ramp(place - 1, place, 0, len(order) - 1) for place in range(1, len(order))], cells)
         ramps += [Ramp(place - 1, place, place, place) for place in range(len(order), len(categories))]
         return Reading(self._name, "category", categories, len(order), (0, len(order) - 1), self._fitted(ramps, cells))
 
@@ -150,7 +150,7 @@ class _Source:
         ranges = [end for _, direction in self._directions if not direction.categories for end in direction.over or ()]
         edges = self._edges(span[1] - span[0], 1.0 if kind == "number" else SECOND)
         points = np.unique([*knots, *edges, *np.clip(ranges, *span)]).tolist()
-        ramps = self._fitted(list(map(Ramp, points, points[1:])), cells)
+        ramps = self._fitted(_levelled(list(map(Ramp, points, points[1:])), cells), cells)
         if len(knots) > 2:  # it makes a straight line cheap, which many short ramps would have to agree on
             ramps += self._fitted([Ramp(*span, scale=_STRAIGHT * (span[1] - span[0]) / known.std())], cells, gap=False)
         return Reading(self._name, kind, span=span, ramps=ramps)
@@ -170,11 +170,23 @@ class _Source:
         """Centre ramps on the training rows, where a gap counts as the average, and add a mark for gaps."""
         found, gaps = [], np.isnan(cells)
         for ramp in ramps:
-            inside = (ramp.least <= cells) & (cells <= ramp.most)
-            rise = (cells[inside].clip(ramp.low, ramp.high) - ramp.low) / (ramp.high - ramp.low)
+            rise = _rises(ramp, cells)
             fill = float(rise.mean()) if ramp.least < ramp.most and len(rise) else 0.0
-            centre = (rise.sum() + fill * (~inside).sum()) / len(cells)
+            centre = (rise.sum() + fill * (len(cells) - len(rise))) / len(cells)
             found.append(Ramp(*map(float, ramp._replace(fill=fill, centre=centre))))
         if gap and (gaps.any() or any(isinstance(leaf, Missing) for leaf in self._conditions)):
             found.append(Ramp(0.0, 0.0, fill=1.0, centre=float(gaps.mean())))
         return tuple(found)
+
+
+def _rises(ramp: Ramp, cells: Floats) -> Floats:
+    """Return how far a ramp has risen in the cells that it reads."""
+    inside = cells[(ramp.least <= cells) & (cells <= ramp.most)]
+    return np.asarray((inside.clip(ramp.low, ramp.high) - ramp.low) / (ramp.high - ramp.low))
+
+
+def _levelled(ramps: list[Ramp], cells: Floats) -> list[Ramp]:
+    """Scale a column's ramps, so that the penalty is not far harder on columns with few values, nor on rare values."""
+    variances = np.array([rise.var() if len(rise := _rises(ramp, cells)) else 0.0 for ramp in ramps])
+    scales = np.sqrt(0.4 / (variances.sum() + 0.2) / (variances + 0.02))
+    return [ramp._replace(scale=scale) for ramp, scale in zip(ramps, scales, strict=True)]

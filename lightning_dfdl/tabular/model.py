@@ -78,7 +78,7 @@ class TableModel(EitherModule):
         penalty: float = 1.0,
         width: int = 32,
         members: int = 4,
-        lr: float = 0.01,
+        lr: float = 0.02,
         on_failure: Literal["raise", "abstain"] = "raise",
         stored: Mapping[str, Any] | None = None,
     ) -> None:
@@ -210,7 +210,7 @@ class TableModel(EitherModule):
     test_step = validation_step
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.parameters(), self.hparams["lr"])
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams["lr"], foreach=True)
         if not 10 <= (steps := self.trainer.estimated_stepping_batches) < math.inf:
             return optimizer
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.hparams["lr"], int(steps), cycle_momentum=False)

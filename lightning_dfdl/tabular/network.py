@@ -116,9 +116,9 @@ class MonotoneNetwork(nn.Module):
         return outputs
 
     def size(self) -> Tensor:
-        """Return what the penalty weighs."""
+        """Return what the penalty weighs. Its factors were chosen on the validation rows of six tables."""
         squares = [own.square().sum() for own in (self.linear, self.first, self.second, self.last)]
-        return 4 * (2 * squares[0] + sum(squares[1:]))
+        return 20 / self.members * (5 * squares[0] + sum(squares[1:]))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.by_member(inputs).mean(dim=0)

@@ -15,7 +15,7 @@ from lightning_dfdl.rules.generators import is_built_in
 from lightning_dfdl.rules.matchers import as_condition
 from lightning_dfdl.rules.rule import parts, swept
 from lightning_dfdl.rules.ruleset import same_rules
-from lightning_dfdl.rules.terms import Trend
+from lightning_dfdl.rules.terms import Forbidden, Range, Trend, Wanted
 from lightning_dfdl.serving import Guard
 from lightning_dfdl.tabular.columns import Reading
 from lightning_dfdl.tabular.musts import Alignment, Slope, as_bounds, bands_around, reads
@@ -113,6 +113,9 @@ class Plan:
         if self.slopes:
             then = [bound for part in then for bound in as_bounds(part, self._space)]
         space = with_rules(self.rules, [replace(rule, then=then)]).compiled
+        built = [name for name, (how, _) in self.how.items() if how == BUILT_IN]
+        if built and not all(isinstance(term, Range | Wanted | Forbidden) for term in space.terms[0]):
+            raise RuleError(f"The must {rule.name!r} could undo {built[0]!r}. Give it a plain number as its bound.")
         for slope in self.slopes:
             alignment = Alignment(rule, space.terms[0], slope, self.rules, self._example)
             when = alignment.of(as_condition(when))
