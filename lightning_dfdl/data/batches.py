@@ -139,7 +139,7 @@ class BatchMaker:
 
     def _edits_ahead(self, numbers: Ints) -> Edits:
         inputs = self.source.samples.inputs(self.source.dataset.tensors)
-        return self._edits(numbers, numbers, inputs[torch.from_numpy(numbers)])
+        return self._edits(numbers, numbers, inputs.index_select(0, torch.from_numpy(numbers).to(inputs.device)))
 
     def _stacked(self, rows: Sequence[Row]) -> Prepared | None:
         """The quick way: edit the collated inputs, and touch no single sample."""

@@ -42,7 +42,7 @@ class Unfetched(Sequence[Row]):
     def collated(self) -> list[torch.Tensor]:
         """Return the batch that ``default_collate`` would."""
         index = torch.from_numpy(np.array(self.numbers))
-        return [tensor[index].contiguous() for tensor in self._dataset.tensors]
+        return [tensor.index_select(0, index.to(tensor.device)).contiguous() for tensor in self._dataset.tensors]
 
 
 @dataclass

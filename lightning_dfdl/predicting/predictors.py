@@ -89,6 +89,8 @@ def as_fitted(fitted: object, frame: Frame) -> Any:
 
 def encoded_rows(encoder: Any, frame: Frame) -> Any:
     """Return the model inputs of some rows, by a fitted transformer or a function of a table."""
+    if getattr(encoder, "reads_frames", False):
+        return encoder(frame)
     return encoded(encoder, as_fitted(encoder, frame) if hasattr(encoder, "transform") else frame.native(), len(frame))
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dfdl._files import StrPath
 from lightning_dfdl._namespaces import EitherModule
@@ -37,7 +37,7 @@ from lightning_dfdl.tabular.stored import Layout
 from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModule
 from lightning_dfdl.training.patching.internals import attach_data_module, fitted_loaders
 
-_STEPS_AN_EPOCH, _BATCH_SIZES = 10, (16, 1024)
+_STEPS_AN_EPOCH, _BATCH_SIZES = 10, (16, 4096)
 _LEAST_LOSS = 0.02  # as the penalty sees it, so that a table which can be learned by heart keeps some
 _DROPOUT = 0.1
 
@@ -76,7 +76,7 @@ class TableModel(EitherModule):
         target: str | None = None,
         *,
         penalty: float = 1.0,
-        width: int = 32,
+        width: int = 16,
         members: int = 4,
         lr: float = 0.02,
         on_failure: Literal["raise", "abstain"] = "raise",
@@ -121,14 +121,14 @@ class TableModel(EitherModule):
 
         Args:
             table: Rows with the target.
-            batch_size: By default a tenth of the training rows, from 16 to 1,024.
+            batch_size: By default a tenth of the training rows, from 16 to 4,096.
             shuffle: Whether each pass takes another order.
         """
         frame, labels = split_table(table, self.rules, self.target, "given")
         usual = int(np.clip(math.ceil(self._layout.rows / _STEPS_AN_EPOCH), *_BATCH_SIZES))
-        samples = _Samples(zip(self._encoder(frame), labels.tolist(), strict=True))
-        samples.records = frame
-        return DataLoader(samples, usual if batch_size is None else check_count("batch_size", batch_size, 1), shuffle)  # type: ignore[arg-type]
+        rows = _Rows(self._encoder(frame), labels)
+        rows.records, size = frame, usual if batch_size is None else check_count("batch_size", batch_size, 1)
+        return DataLoader(rows, size, shuffle, collate_fn=list)
 
     def _frame(self, table: Any) -> Frame:
         if isinstance(table, str | PathLike):
@@ -220,22 +220,23 @@ class TableModel(EitherModule):
         """Give the fit the callback and the data module that train the remaining rules."""
         if self.trainer.state.fn != "fit" or (rules := self._plan.trained()) is None:
             return []
-        given = dict(zip(("train", "val"), fitted_loaders(self.trainer), strict=True))
-        records = {split: getattr(getattr(own, "dataset", None), "records", None) for split, own in given.items()}
-        if records["train"] is None:
+        given = zip(("train", "val"), fitted_loaders(self.trainer), strict=True)
+        ours = {split: own for split, own in given if own is not None}
+        if "train" not in ours or not all(isinstance(getattr(own, "dataset", 0), _Rows) for own in ours.values()):
             raise SetupError(
                 f"The rule {rules[0].name!r} is trained, which takes the table's own rows. "
-                "Call trainer.fit(model, model.loader(train)), with any validation loader after it."
+                "Call trainer.fit(model, model.loader(train)), with model.loader(val) after it if you have one."
             )
+        plain = {
+            split: DataLoader(TensorDataset(*own.dataset.tensors), own.batch_size, sampler=own.sampler)
+            for split, own in ours.items()
+        }
+        records = {split: own.dataset.records for split, own in ours.items()}
         data = RuleAugmentDataModule(
-            given["train"],
-            rules,
-            val=given["val"],
-            records={split: own for split, own in records.items() if own is not None},
-            encode_batch=self._encoder,
+            plain["train"], rules, val=plain.get("val"), records=records, encode_batch=self._encoder
         )
         attach_data_module(self.trainer, data)
-        return [DomainFaithfulCallback(rules, beta=0.0, on="output", forward=_outputs)]
+        return [DomainFaithfulCallback(rules, beta=0.0, on="output", layer="network.output", forward=_outputs)]
 
     def teardown(self, stage: str) -> None:
         if stage == "fit" and self._plan.trained() is not None:
@@ -252,10 +253,14 @@ class TableModel(EitherModule):
             )
 
 
-class _Samples(list[tuple[Tensor, float]]):
-    """Encoded rows with their labels, and the raw ``records`` that rules read."""
+class _Rows(TensorDataset):
+    """Encoded rows with their labels, fetched a batch at a time, and the raw ``records`` that rules read."""
 
     records: Frame
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
+        index = torch.tensor(rows)
+        return tuple(tensor.index_select(0, index) for tensor in self.tensors)
 
 
 class _Served(GuardedModel):

@@ -20,7 +20,7 @@ from lightning_dfdl.rules.matchers import Between, Condition, Equals, Function, 
 from lightning_dfdl.rules.matchers.arithmetic import Cell, Constant, Expression, Operation
 from lightning_dfdl.rules.matchers.comparisons import Relation
 from lightning_dfdl.rules.space import OutputSpace
-from lightning_dfdl.rules.terms import SLACK, Atoms, Forbidden, Range, Term, Wanted
+from lightning_dfdl.rules.terms import SLACK, Atoms, Forbidden, Linear, Range, Term, Wanted
 from lightning_dfdl.tabular.columns import Reading
 
 _LEAD = 2e-3  # of a decision over its threshold, as a share of the room beside that. Half precision keeps it
@@ -67,6 +67,7 @@ def bands_around(terms: Sequence[Term], space: OutputSpace) -> list[tuple[float,
     edges = space.edges.ravel().tolist() if space.regression else []
     for term in (term for term in terms if isinstance(term, Range)):
         edges += [1 - end if term.atoms == (0,) else end for end in (term.low, term.high)]
+    edges += [term.low / term.factors[0] for term in terms if isinstance(term, Linear) and not term.columns]
     bands: list[tuple[float, float]] = []
     for edge in sorted(filter(math.isfinite, edges)):
         room = _BAND * (max(abs(edge), 0.1) if space.regression else 1)
@@ -86,6 +87,8 @@ def reads(when: Condition, name: Field, example: Frame) -> bool:
 
 def _push(term: Term, atoms: Atoms, space: OutputSpace) -> int:
     """Return 1 if a bound can only raise the score of some atoms, -1 if it can only lower it, and otherwise 0."""
+    if isinstance(term, Linear):
+        return int(np.sign(term.factors[0]))
     if not isinstance(term, Range):
         return 0
     side, bounded, own = 1 if term.high == math.inf else -1, set(term.atoms), set(atoms)
@@ -106,6 +109,12 @@ class Alignment:
         pushes = {_push(term, slope.atoms, rules.compiled.space) for term in terms}
         self._side = slope.sign * pushes.pop() if len(pushes) == 1 else 0  # towards which it has to go on holding
         self.extended = False
+        for term in (term for term in terms if isinstance(term, Linear)):
+            rate = sum(factor for name, factor in term.columns if example.name_of(name) == slope.column.name)
+            if rate and (rate * term.factors[0] * slope.sign < 0 or slope.column.kind == "category"):
+                raise self._refusal(
+                    f"its bound can move against it as {slope.column.name!r} grows", "Correct the bound"
+                )
 
     def of(self, when: Condition) -> Condition:
         """Return the condition, extended where it ends too soon, or refuse the pair."""
@@ -121,7 +130,7 @@ class Alignment:
     def _refusal(self, why: str, remedy: str) -> RuleError:
         return RuleError(
             f"The must {self._must.name!r} could undo the direction {self._slope.rule.name!r}: {why}. {remedy}, make "
-            "the must a should, or give the direction a `when` or a range in which the two do not meet."
+            "the must a should, or have the direction trained by giving it a `when`."
         )
 
     def _aligned(self, leaf: Condition, positive: bool) -> Condition:
@@ -144,7 +153,7 @@ class Alignment:
             return leaf
         if further is None or not positive:
             why = f"the guard's step at the edge of its condition on {name!r} can go against it"
-            raise self._refusal(why, "Bound the score from one side only and on the direction's side of the edge")
+            raise self._refusal(why, "Let it set one bound that goes on holding in the direction's way")
         self.extended = True
         return Or((leaf, further))
 

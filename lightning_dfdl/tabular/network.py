@@ -5,50 +5,52 @@ is at least 0, and both activations rise. ``forward`` applies those signs itself
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_dfdl.frames import Field, Use, frame_of
+from lightning_dfdl.frames import Field, Frame, Use
 from lightning_dfdl.frames.column import Bools
 from lightning_dfdl.predicting.columns import as_model_cells
-from lightning_dfdl.predicting.predictors import ROWS_AT_ONCE
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.serving.graph import TorchOps
-from lightning_dfdl.tabular.columns import Ramp, Reading
+from lightning_dfdl.tabular.columns import Reading
 
+_ROWS_IN_CACHE = 256
 _MOST_LOGIT = 12.0  # the guard reads far smaller probabilities as equal, and then not in their order
 
 
 class Encoder:
     """From a table to the network's inputs. Its numbers are no tensors, so casting the model cannot round them."""
 
+    reads_frames = True
+
     def __init__(self, readings: Sequence[Reading], missing: Iterable[object]) -> None:
         read = [reading for reading in readings if reading.ramps]
         self.columns = {own.name: own.categories if own.kind == "category" else None for own in read}
         self._owners = np.repeat(np.arange(len(read)), [len(reading.ramps) for reading in read])
-        self._ramps = np.array([ramp for reading in read for ramp in reading.ramps]).T
+        low, high, least, most, fill, centre, scale = np.array([ramp for own in read for ramp in own.ramps]).T
+        slope = scale / np.where(low < high, high - low, np.inf)
+        self._lines = np.array([low, high, least, most, slope, -centre * scale, (fill - centre) * scale])
         self._markers = Use.of((), missing, typed=False).markers
         self._numeric = np.array([reading.kind == "number" for reading in read])
 
     def of_cells(self, cells: Tensor) -> Tensor:
         """Return the inputs of (rows, columns) numbers and places among categories, in double precision."""
-        ops, ramps = TorchOps(cells.device), Ramp(*self._ramps)
+        ops = TorchOps(cells.device)
         for marker in sorted(own for own in self._markers if isinstance(own, int | float)):
             cells = torch.where((cells == ops.constant(float(marker))) & ops.constant(self._numeric), torch.nan, cells)
-        low, high, least, most, fill, centre, scale = map(ops.constant, ramps)
-        width, cells = np.subtract(ramps.high, ramps.low), ops.take(cells, self._owners)
-        rise = (torch.minimum(torch.maximum(cells, low), high) - low) / ops.constant(np.where(width > 0, width, 1.0))
-        inputs: Tensor = (torch.where((least <= cells) & (cells <= most), rise, fill) - centre) * scale
-        return inputs
+        low, high, least, most, slope, start, fill = ops.constant(self._lines)
+        cells = cells.gather(1, ops.constant(self._owners).expand(cells.shape[0], -1))
+        inputs = torch.addcmul(start, cells.clamp(low, high) - low, slope)
+        return torch.where(cells.clamp(least, most) == cells, inputs, fill)
 
-    def __call__(self, table: Any) -> Tensor:
-        """Return the inputs of a table, for training."""
-        cells = np.column_stack(list(as_model_cells(frame_of(table), self.columns, self._markers).values()))
-        return torch.cat([self.of_cells(part).float() for part in torch.from_numpy(cells).split(ROWS_AT_ONCE)])
+    def __call__(self, frame: Frame) -> Tensor:
+        """Return the inputs of some rows, for training."""
+        cells = np.column_stack(list(as_model_cells(frame, self.columns, self._markers).values()))
+        return torch.cat([self.of_cells(part).float() for part in torch.from_numpy(cells).split(_ROWS_IN_CACHE)])
 
 
 def _drawn(*shape: int, fan_in: float) -> nn.Parameter:
@@ -91,29 +93,49 @@ class MonotoneNetwork(nn.Module):
             _drawn(towers, width, width, fan_in=4 * width),
             _drawn(towers, width, 1, fan_in=4 * width),
         )
-        self.biases = nn.ParameterList(torch.zeros(towers, 1, size) for size in (width, width, 1))
+        self.biases = nn.ParameterList(torch.zeros(towers, size, 1) for size in (width, width, 1))
+        self.output = nn.Identity()  # where training with rules reads the outputs
         free, signs = (np.tile(own, members) for own in (may_rise & may_fall, 1.0 * may_rise - may_fall))
         for name, values in {"free": free, "signs": signs, "sides": np.resize([1, -1], width)}.items():
             self.register_buffer(name, torch.tensor(values, dtype=self.linear.dtype), persistent=False)
 
-    def _activated(self, hidden: Tensor) -> Tensor:
-        """Half of the units are ``relu(h)``, and half ``-relu(-h)``. Both rise, and only the first are convex."""
-        sides = self.sides.to(hidden.dtype)
-        return F.dropout((hidden * sides).relu() * sides, self.dropout, self.training)
+    def _kept(self, like: Tensor) -> Tensor:
+        """Return a layer's dropout mask. One for the whole batch costs nothing, as it is applied to the weights."""
+        return F.dropout(like.new_ones(*like.shape[:2], 1), self.dropout, self.training)
 
-    def by_member(self, inputs: Tensor) -> Tensor:
-        """Return (members, rows, outputs) logits or values, in the inputs' precision."""
-        free, signs, linear, first, second, last, *biases = (
+    def _members(self, inputs: Tensor) -> Tensor:
+        free, signs, sides, linear, first, second, last, *biases = (
             own.to(inputs.dtype)
-            for own in (self.free, self.signs, self.linear, self.first, self.second, self.last, *self.biases)
+            for own in (
+                self.free,
+                self.signs,
+                self.sides,
+                self.linear,
+                self.first,
+                self.second,
+                self.last,
+                *self.biases,
+            )
         )
         linear, first = free * linear + signs * linear.abs(), free[..., None] * first + signs[..., None] * first.abs()
-        hidden = (inputs @ first.flatten(1)).unflatten(1, first.shape[1:]).transpose(0, 1)
-        hidden = self._activated(self._activated(hidden + biases[0]) @ second.abs() + biases[1])
-        sums = (hidden @ last.abs() + biases[2])[..., 0] + (inputs @ linear).T
+        # Half of the units are relu(h), and half -relu(-h), with both signs moved into the weights around them.
+        # All rise, and only the first are convex.
+        second, last = (own.abs() * sides[:, None] * self._kept(own) for own in (second, last))
+        # One product gives both the linear term and the first layer, as (units, rows).
+        both = torch.cat([linear, (first * sides).flatten(1)], dim=1).T @ inputs.T
+        straight, hidden = both.split([len(second), len(both) - len(second)])
+        hidden = (hidden.unflatten(0, first.shape[1:]) + biases[0]).relu()
+        hidden = torch.baddbmm(biases[1], (second * sides).mT, hidden).relu()
+        sums = torch.baddbmm(biases[2], last.mT, hidden)[:, 0] + straight
         unit, start = (torch.tensor(own, dtype=sums.dtype, device=sums.device) for own in (self.unit, self.start))
         outputs: Tensor = sums.unflatten(0, (self.members, -1)).transpose(1, 2) * unit + start
         return outputs
+
+    def by_member(self, inputs: Tensor) -> Tensor:
+        """Return (members, rows, outputs) logits or values. A loss on them also pulls on ``output``, their mean."""
+        outputs = self._members(inputs)
+        shift: Tensor = self.output(outputs.mean(dim=0)) - outputs.mean(dim=0)
+        return outputs + shift
 
     def size(self) -> Tensor:
         """Return what the penalty weighs. Its factors were chosen on the validation rows of six tables."""
@@ -121,7 +143,8 @@ class MonotoneNetwork(nn.Module):
         return 20 / self.members * (5 * squares[0] + sum(squares[1:]))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.by_member(inputs).mean(dim=0)
+        outputs: Tensor = self.output(self._members(inputs).mean(dim=0))
+        return outputs
 
 
 class Scorer(nn.Module):

@@ -15,7 +15,7 @@ from lightning_dfdl.rules.generators import is_built_in
 from lightning_dfdl.rules.matchers import as_condition
 from lightning_dfdl.rules.rule import parts, swept
 from lightning_dfdl.rules.ruleset import same_rules
-from lightning_dfdl.rules.terms import Forbidden, Range, Trend, Wanted
+from lightning_dfdl.rules.terms import Trend, columns_read
 from lightning_dfdl.serving import Guard
 from lightning_dfdl.tabular.columns import Reading
 from lightning_dfdl.tabular.musts import Alignment, Slope, as_bounds, bands_around, reads
@@ -41,11 +41,17 @@ def left_out_by(rule: Rule, rules: RuleSet, example: Frame) -> Field:
     if not (isinstance(edit, SetField | SwapWithin | InsertWord) and is_built_in(edit)) or edit.field is None:
         return None
     name = example.name_of(edit.field)
-    reader = next((must for must in rules if _is_guarded(must) and reads(as_condition(must.when), name, example)), None)
+    readers = (
+        must
+        for must, terms in zip(rules, rules.compiled.terms, strict=True)
+        if _is_guarded(must)
+        and (reads(as_condition(must.when), name, example) or name in map(example.name_of, columns_read(terms)))
+    )
+    reader = next(readers, None)
     if reader is not None and rule.level == "must":
         raise RuleError(
             f"The must {reader.name!r} may read {name!r}, so the guard could undo {rule.name!r}. "
-            f"Let its condition name other columns only, or make one of the two a should."
+            f"Let it name other columns only, or make one of the two a should."
         )
     return name if reader is None else None
 
@@ -112,12 +118,9 @@ class Plan:
         then, when = [part for part in parts(rule) if not part.paired], rule.when
         if self.slopes:
             then = [bound for part in then for bound in as_bounds(part, self._space)]
-        space = with_rules(self.rules, [replace(rule, then=then)]).compiled
-        built = [name for name, (how, _) in self.how.items() if how == BUILT_IN]
-        if built and not all(isinstance(term, Range | Wanted | Forbidden) for term in space.terms[0]):
-            raise RuleError(f"The must {rule.name!r} could undo {built[0]!r}. Give it a plain number as its bound.")
+        (terms,) = with_rules(self.rules, [replace(rule, then=then)]).compiled.terms
         for slope in self.slopes:
-            alignment = Alignment(rule, space.terms[0], slope, self.rules, self._example)
+            alignment = Alignment(rule, terms, slope, self.rules, self._example)
             when = alignment.of(as_condition(when))
             if alignment.extended:
                 how, remark = self.how[rule.name]

@@ -35,6 +35,7 @@ MUSTS = {
 MUSTS["two"] += ["cover;debt > 0.6 * income + age;decline;must", "mid;grade = mid;approve at most 60%;must"]
 MUSTS["three"] += ["old;age > 60;review or decline;must", "cap;age > 50;review at most 20%;must"]
 MUSTS["value"] += ["rich;income > 120 and debt < 20 and age > 40;price at most 480000;must"]
+MUSTS["value"] += ["cap;age between 35 and 40 and debt < 50;price at most 450000 + 900 * debt;must"]
 LABELS = {"two": TWO, "three": THREE, "value": VALUE}
 
 
@@ -151,6 +152,10 @@ def test_other_pairs_that_cannot_be_proved_are_refused():
     with pytest.raises(RuleError, match=r"musts 'floor' and 'ceiling'.*directions \['up'\]"):
         lines = "floor;debt in [20..30];decline at least 60%;must", "ceiling;debt in [50..60];decline at most 40%;must"
         built("up;;decline increases with debt", *lines)
+    with pytest.raises(RuleError, match="'cap' could undo the direction 'up': its bound"):
+        built("up;;price increases with debt", "cap;;price at most 900000 - 10 * debt;must", labels=VALUE)
+    with pytest.raises(RuleError, match="'cap' may read 'age'"):
+        built("fair;;unchanged within 1;must;set age: 20, 70", "cap;;price at most 20000 * age;must", labels=VALUE)
     code = Rule("code", lambda row: row["age"] < 18, "decline", level="must")
     with pytest.raises(RuleError, match="'code' could undo the direction 'up': its condition is code"):
         TableModel(RuleSet([*sheet("up;;decline increases with debt"), code], TWO), table(), target="y")
