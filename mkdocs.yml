@@ -40,6 +40,7 @@ nav:
       - positions.md
       - searching.md
       - shipping.md
+      - table-model.md
   - Robustness:
       - certifying.md
       - certificate-checks.md
@@ -49,6 +50,7 @@ nav:
       - recipes.md
       - benchmarks.md
       - benchmarks-serving.md
+      - benchmarks-tables.md
       - benchmarks-certifying.md
       - compatibility.md
       - api.md

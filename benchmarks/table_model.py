@@ -153,7 +153,7 @@ def risks(model: TableModel, rows: pd.DataFrame) -> Any:
 def random_pairs(given: Problem, count: int, rng: np.random.Generator) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return rows, and the same with one directed column moved towards more risk.
 
-    A third of the cells are a real row's, a third lie evenly over the range, and the others up to a million ranges away.
+    A third of the cells are real, a third lie evenly over the range, and the others up to a million ranges away.
     """
     real = given.train.drop(columns="y").astype(float)
     low, width, signs = real.min().to_numpy(), np.ptp(real, axis=0).to_numpy(), real.columns.map(given.signs).fillna(0)

@@ -50,7 +50,8 @@ class Layout(NamedTuple):
             raise SetupError("A rule of this model is Python code, which no checkpoint holds. Load it with rules=.")
         if rules is None:
             settings = stored["settings"]
-            rules = RuleSet(rules_of_rows(stored["sheet"], settings["labels"], settings["concepts"]), **settings)
+            labels, concepts, regression = (settings[name] for name in ("labels", "concepts", "regression"))
+            rules = RuleSet(rules_of_rows(stored["sheet"], labels, concepts, regression=regression), **settings)
             # A rule from Python comes back from its row with the same meaning, but 17 may have become 17.0.
             rules.fingerprint, rules.compiled.digests = stored["fingerprint"], stored["digests"]
             rules.origin = stored["origin"]

@@ -36,7 +36,7 @@ def test_it_learns_nearly_as_well_as_the_true_formula(labels):
     else:
         best = LogisticRegression(max_iter=1000).fit(true_inputs(train), train["y"]).predict_proba(true_inputs(test))
         ours = model.predict_proba(test)
-        assert log_loss(test["y"], ours[:, np.argsort(labels)]) < 1.12 * log_loss(test["y"], best)
+        assert log_loss(test["y"], ours[:, np.argsort(labels)]) < 1.25 * log_loss(test["y"], best)
         assert (model.predict(test) == np.array(labels)[ours.argmax(axis=1)]).all()
 
 

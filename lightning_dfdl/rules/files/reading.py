@@ -66,9 +66,11 @@ def read_rules(
     return RuleFile(path, version, rules, list(dict.fromkeys(problems)))
 
 
-def rules_of_rows(entries: list[dict[str, str]], labels: Sequence[str], concepts: Mapping[str, Any]) -> list[Rule]:
+def rules_of_rows(
+    entries: list[dict[str, str]], labels: Sequence[str], concepts: Mapping[str, Any], *, regression: bool
+) -> list[Rule]:
     """Undo ``rows_of_rules``, for rules about one label or one value."""
     sheet = from_entries("The stored sheet", entries, VERSION)
-    rules = rows.read_rows(sheet, Labels(labels, concepts, multilabel=False), None)
+    rules = rows.read_rows(sheet, Labels(labels, concepts, multilabel=False, regression=regression), None)
     RuleFile(sheet.path, VERSION, rules, sheet.problems).checked()
     return rules
