@@ -43,7 +43,7 @@ def sheet(count: int) -> pd.DataFrame:
 def seconds(python: str, folder: str, *words: str) -> float:
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     done = subprocess.run([python, "-m", "lightning_dfdl.cli", *words], cwd=folder, capture_output=True, text=True)
-    if done.returncode > 1:
+    if done.returncode:
         raise SystemExit(done.stderr)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime

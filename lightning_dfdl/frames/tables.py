@@ -65,12 +65,15 @@ class Columnar:
 
     def categories(self, name: Field) -> tuple[list[Any], bool]:
         """Return the categories that a column's type lists, and whether they have an order."""
-        series = nw.from_native(self.table[name], series_only=True, pass_through=True)
-        if not isinstance(series, nw.Series) or series.dtype not in (nw.Categorical, nw.Enum):
-            return [], False
-        if series.implementation.is_polars() and series.dtype != nw.Enum:  # its list is shared with other columns
-            return [], False
-        return series.cat.get_categories().to_list(), nw.is_ordered_categorical(series)
+        column = self.table[name]
+        series = nw.from_native(column, series_only=True, pass_through=True)
+        if isinstance(series, nw.Series) and isinstance(series.dtype, nw.Enum):
+            return list(series.dtype.categories), True
+        if not isinstance(series, nw.Series) or series.dtype != nw.Categorical or series.implementation.is_polars():
+            return [], False  # polars shares that list with other columns
+        if series.implementation.is_pyarrow():
+            return column.combine_chunks().dictionary.to_pylist(), column.type.ordered
+        return column.cat.categories.tolist(), column.cat.ordered
 
     def native(self, rows: Ints | None, edits: Edits) -> Any:
         """Return some rows, with some columns replaced."""

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from openpyxl.styles import Font
 
@@ -91,3 +94,20 @@ def test_a_direction_along_categories_and_groups_by_two_columns(order):
         result = audit(lambda x, own=scores: x["savings"].map(own).astype(float), table, rules, by=["sex", "savings"])
         assert result.counterfactual_adherence == adherence
     assert result.by_group["group"].tolist() == ["F, low", "F, mid", "M, high", "M, low"]
+
+
+@pytest.mark.parametrize("kind", ["pandas", "Arrow", "polars", "Parquet"])
+def test_an_ordered_column_keeps_its_own_order_in_every_library(kind):
+    rules = RuleSet.from_file(
+        workbook([["when", "then"], ["", "decline increases with grade"]]), LABELS, outputs="logits"
+    )
+    order = ["low", "mid", "high"]
+    table = pd.DataFrame({"grade": pd.Categorical(["mid", "high", "low"], order, ordered=True)})
+    table.to_parquet("t.parquet")
+    tables = {"pandas": table, "Arrow": pa.Table.from_pandas(table), "Parquet": "t.parquet"}
+    table = tables.get(kind, pl.DataFrame({"grade": table["grade"].tolist()}, {"grade": pl.Enum(order)}))
+    for sign in (1, -1):
+        result = audit(
+            lambda x, s=sign: np.array([s * order.index(str(own)) - 0.5 for own in x["grade"]]), table, rules
+        )
+        assert result.counterfactual_adherence == (sign > 0)
