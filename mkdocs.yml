@@ -29,7 +29,7 @@ plugins:
 nav:
   - Start: index.md
   - path-table.md
-  - Tutorial: tutorial.md
+  - path-module.md
   - path-certificates.md
   - Rules:
       - rule-files.md

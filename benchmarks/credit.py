@@ -18,16 +18,15 @@ import torch
 import typer
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.data import data_folder
 from benchmarks.ledger import Ledger
-from benchmarks.relay import quartiles, step_times
-from lightning_dfdl import DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleSet
+from lightning_dfdl import DomainFaithfulCallback, RuleAugmentDataModule, RuleSet
 from lightning_dfdl._launching import plain_trainer
 from lightning_dfdl.reporting.terminal import print_table
-from lightning_dfdl.rules import Always, AtLeast, Between, SetField, Unchanged
 from lightning_dfdl.tasks import recipe
-from recipes.credit import LABELS, SHEET, Lender, loader_of, read_customers
+from recipes.credit import LABELS, SHEET, Lender, read_customers
 
 POOL, VALIDATED, SWEPT = 23_000, 2_000, 1_000
 SEEDS = {1_000: 5, 23_000: 3}
@@ -56,12 +55,16 @@ def part(rows: Any) -> tuple[pd.DataFrame, Any]:
     return table()[0].iloc[rows], table()[1][rows]
 
 
+def loader_of(inputs: Any, defaulted: Any, batch_size: int) -> DataLoader[Any]:
+    return DataLoader(TensorDataset(torch.tensor(inputs).float(), torch.tensor(defaulted).float()), batch_size, True)
+
+
 def network(train: Any, seed: int, rules: RuleSet | None, alpha: float = 0.2, **settings: float) -> Predict:
     rows, defaulted = train
     scaler, (batch_size, epochs) = StandardScaler().fit(rows), (64, 30) if len(rows) < 5000 else (512, 15)
     L.seed_everything(seed, verbose=False)
     model = Lender(rows.shape[1], **settings)
-    data: Any = loader_of(scaler.transform(rows), defaulted, batch_size, shuffle=True)
+    data: Any = loader_of(scaler.transform(rows), defaulted, batch_size)
     if rules is not None:
         data = RuleAugmentDataModule(data, rules, records={"train": rows}, encode_batch=scaler, seed=seed)
     callbacks = [] if rules is None else [DomainFaithfulCallback(rules, alpha)]
@@ -155,62 +158,14 @@ def compared(ledger: Ledger, method: str, count: int) -> dict[str, Any]:
     return {"rows": count, "method": method, **figures, "settings": " ".join(f"{k}={v}" for k, v in settings.items())}
 
 
-def few_rows(seed: int) -> list[dict[str, Any]]:
-    """The sheet's first five rules on 600 rows, and what training said of each must."""
-    train, rules = training_rows(600, seed), RuleSet(list(RuleSet.from_file(SHEET, LABELS))[:5], LABELS)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        predict = network(train, seed, rules)
-    said = " ".join(str(warning.message) for warning in caught)
-    found = scores(predict, train[0], part(slice(-5000, None)), sweeps=False)
-    return [found | {"said to miss": ", ".join(rule.name for rule in rules if f"{rule.name!r}: " in said)}]
-
-
-def step_cost(steps: int = 200) -> pd.DataFrame:
-    """Time a step whose weights adapt, beside the same rules with frozen weights and with one fixed weight."""
-    rows, defaulted = training_rows(64 * steps, 0)
-    inputs, (age, late, sex) = rows.to_numpy(), map(rows.columns.get_loc, ("AGE", "PAY_0", "SEX"))
-    stated = [
-        Rule("minors", Between(high=17, field=age), "default", SetField(age, 17)),
-        Rule("floor", Between(low=3, field=late), AtLeast("default", 0.5), SetField(late, 3)),
-        Rule("sex", Always(), Unchanged(within=0.01), SetField(sex, choices=[1, 2])),
-    ]
-
-    def fit(target: float | None, leg: L.Callback, frozen: bool = False, **options: Any) -> None:
-        rules = RuleSet([replace(rule, target=target) for rule in stated], LABELS)
-        callback = DomainFaithfulCallback(rules, **options)
-        callback._loss.train(not frozen)  # in evaluation mode it counts nothing, so no weight moves
-        callbacks = [callback, leg]
-        trainer = plain_trainer(max_epochs=1, accelerator="cpu", limit_val_batches=0, callbacks=callbacks)
-        trainer.fit(Lender(inputs.shape[1]), RuleAugmentDataModule(loader_of(inputs, defaulted, 64), rules))
-
-    times = step_times(
-        {
-            "adapting": partial(fit, 0.99),
-            "the same costs, with frozen weights": partial(fit, 0.99, frozen=True),
-            "one fixed weight": partial(fit, None),
-            "one fixed weight, without the concept head": partial(fit, None, beta=0, on="output"),
-        }
-    )
-    ours = times.pop("adapting")
-    return pd.DataFrame(
-        {"beside": name, "its ms": own.median(), "ratio": quartiles(ours / own)} for name, own in times.items()
-    )
-
-
-def main(timing: Annotated[bool, typer.Option(help="Only time a step. Run it on a quiet machine.")] = False) -> None:
+def main(methods: Annotated[str, typer.Option(help=f"Some of {'; '.join(GRIDS)}.")] = ";".join(GRIDS)) -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Some rules did not reach")
-    if timing:
-        print_table(step_cost(), "A step with adapting weights: median (middle half)")
-        return
     ledger = Ledger("credit")
-    found = [compared(ledger, method, count) for method in GRIDS for count in SEEDS]
+    found = [compared(ledger, method, count) for method in methods.split(";") for count in SEEDS]
     print_table(
         pd.DataFrame(found).sort_values("rows", kind="stable"), "5,000 test rows: mean and deviation over seeds"
     )
-    few = [{"seed": seed, **ledger.once(partial(few_rows, seed), few_rows=seed)[0]} for seed in range(5)]
-    print_table(pd.DataFrame(few), "600 rows, five rules and 30 epochs")
 
 
 if __name__ == "__main__":

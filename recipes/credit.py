@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 import torch
 import typer
-from sklearn.preprocessing import StandardScaler
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dfdl import DomainFaithfulCallback, Guard, RuleAugmentDataModule, RuleSet, audit, cluster_trainer
 from lightning_dfdl.errors import DataError, require
@@ -24,7 +26,8 @@ from lightning_dfdl.tasks import recipe
 
 SHEET, LABELS = Path(__file__).with_name("credit_rules.csv"), ["repays", "default"]
 UCI_LABEL = ("default", "default.payment.next.month", "default payment next month")
-LEAST_ROWS = 100
+TARGET = "has defaulted"
+LEAST_ROWS, MOST_CATEGORIES = 100, 100
 
 
 class Lender(L.LightningModule):
@@ -39,7 +42,7 @@ class Lender(L.LightningModule):
         return self.net(inputs)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return F.binary_cross_entropy_with_logits(self(batch[0])[:, 0], batch[1])
+        return F.binary_cross_entropy_with_logits(self(batch[0])[:, 0], batch[1].float())
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.log("val_loss", self.training_step(batch, batch_idx), sync_dist=True)
@@ -51,7 +54,7 @@ class Lender(L.LightningModule):
 
 
 def read_customers(path: Path, label: str | None = None) -> tuple[pd.DataFrame, Any]:
-    """Return a table's columns of numbers, but for an ID, and who defaulted."""
+    """Return a table's columns, but for an ID, and who defaulted."""
     table = read_frame(path, [label or UCI_LABEL])
     defaulted = table.pop(label or UCI_LABEL[0])
     if odd := [value for value in defaulted.unique().tolist() if value not in (0, 1)]:
@@ -59,19 +62,28 @@ def read_customers(path: Path, label: str | None = None) -> tuple[pd.DataFrame, 
     if len(table) < LEAST_ROWS or defaulted.nunique() < 2:
         raise DataError(f"{path} needs {LEAST_ROWS} rows or more, some that repaid and some that defaulted.")
     table = table.drop(columns=[name for name in table if name.casefold() == "id" or table[name].isna().all()])
-    for name, values in table.items():
-        unfit = values[~np.isfinite(pd.to_numeric(values, errors="coerce").astype(float))]
-        if len(unfit) or values.dtype.kind not in "biuf":  # the reader keeps a doubtful 1.234 as text
-            unfit = unfit if len(unfit) else values
+    for name, values in table.select_dtypes(exclude=["number", "bool"]).items():
+        known = values.dropna()
+        words = known[pd.to_numeric(known, errors="coerce").isna()]
+        if len(words) < len(known) / 2:  # the reader also keeps a doubtful 1.234 as text
+            odd_cells = words if len(words) else known
             raise DataError(
-                f"In {path}, {name!r} holds {unfit.tolist()[0]!r} for customer {unfit.index[0] + 1:,}. Give a plain "
-                "number in every cell, or copy this recipe and put a ColumnTransformer in place of its StandardScaler."
+                f"In {path}, {name!r} holds {odd_cells.iloc[0]!r} for customer {odd_cells.index[0] + 1:,}. "
+                "Give a plain number or nothing in each cell of a column of numbers."
+            )
+        if known.nunique() > MOST_CATEGORIES:
+            raise DataError(
+                f"In {path}, {name!r} holds {known.nunique():,} different texts, which are no categories. "
+                "Leave that column out, or copy this recipe and encode it in `encoder_of`."
             )
     return table, defaulted.to_numpy(dtype=bool)
 
 
 def made_up(rows: int, seed: int) -> tuple[pd.DataFrame, Any]:
-    """Return random customers with the UCI table's main columns. Nobody is a minor, and the labels favour one sex."""
+    """Return random customers with the UCI table's main columns, and one of text.
+
+    Nobody is a minor, and the labels favour one sex.
+    """
     rng = np.random.default_rng(seed)
     strain = rng.normal(size=rows)
     table = pd.DataFrame({"SEX": rng.integers(1, 3, rows), "AGE": rng.integers(21, 70, rows)})
@@ -79,13 +91,19 @@ def made_up(rows: int, seed: int) -> tuple[pd.DataFrame, Any]:
         table[name] = (strain + rng.normal(size=rows)).round().clip(-2, 8).astype(int)
     for name, usual in (("LIMIT_BAL", 150_000), ("PAY_AMT1", 2_000), ("PAY_AMT2", 2_000)):
         table[name] = (usual * np.exp(0.7 * rng.normal(size=rows) - 0.3 * strain)).astype(int)
-    risk = 0.7 * strain + 0.4 * table["PAY_0"] - 0.4 * table["SEX"] - 0.9
+    table["HOUSING"] = rng.choice(["own", "rent", "family"], rows)
+    risk = 0.7 * strain + 0.4 * table["PAY_0"] - 0.4 * table["SEX"] + 0.5 * (table["HOUSING"] == "rent") - 1
     return table, (risk + rng.logistic(size=rows) > 0).to_numpy()
 
 
-def loader_of(inputs: Any, defaulted: Any, batch_size: int, *, shuffle: bool = False) -> DataLoader[Any]:
-    dataset = TensorDataset(torch.tensor(inputs, dtype=torch.float32), torch.tensor(defaulted, dtype=torch.float32))
-    return DataLoader(dataset, batch_size, shuffle=shuffle)
+def encoder_of(customers: pd.DataFrame) -> Any:
+    """Return a fitted transformer: numbers are filled in and scaled, and each text gets an input of its own."""
+    numbers = list(customers.select_dtypes(["number", "bool"]))
+    return make_column_transformer(
+        (make_pipeline(SimpleImputer(), StandardScaler()), numbers),
+        (OneHotEncoder(handle_unknown="ignore"), [name for name in customers if name not in numbers]),
+        sparse_threshold=0,
+    ).fit(customers)
 
 
 def main(
@@ -108,46 +126,43 @@ def main(
     if sheet == SHEET:
         recipe.say("The rules are examples, and no lending advice.")
 
-    # 1. The data, as in any project: raw rows, a fitted transformer, and loaders of its output.
+    # 1. The data, as in any project: three tables, and a fitted transformer.
     customers, defaulted = made_up(6000, seed) if data is None else read_customers(data, label)
     order = np.random.default_rng(seed).permutation(len(customers))[: 800 if quick else None]
     parts = np.split(order, [len(order) * 70 // 100, len(order) * 85 // 100])
-    places = dict(zip(("train", "val", "test"), parts, strict=True))
-    rows = {split: customers.iloc[own] for split, own in places.items()}
-    scaler = StandardScaler().fit(rows["train"])
-    batch_size, usual_epochs = (64, 30) if len(rows["train"]) < 5000 else (512, 15)
+    train, val, test = (customers.assign(**{TARGET: defaulted}).iloc[rows] for rows in parts)
+    encoder = encoder_of(train.drop(columns=TARGET))
+    width = len(encoder.get_feature_names_out())
+    batch_size, usual_epochs = (64, 30) if len(train) < 5000 else (512, 15)
     epochs = epochs or (3 if quick else usual_epochs)
-    train, val, test = (
-        loader_of(scaler.transform(rows[split]), defaulted[own], batch_size, shuffle=split == "train")
-        for split, own in places.items()
-    )
     options |= {"max_epochs": epochs, "check_val_every_n_epoch": epochs, "num_sanity_val_steps": 0}
 
     # 2. What we know. Rules read the raw rows, and the transformer turns their counterfactuals into inputs.
     rules = RuleSet.from_file(sheet, labels=LABELS, outputs="logits")
     guard = Guard(rules) if onnx else None  # it refuses a must that it cannot enforce, so ask before training
-    ruled = RuleAugmentDataModule(train, rules, val=val, records=rows, encode_batch=scaler, seed=seed)
+    ruled = RuleAugmentDataModule.from_table(
+        train, rules, target=TARGET, encode_batch=encoder, val=val, batch_size=batch_size, seed=seed
+    )
 
     # 3. Where an ordinary model breaks the rules. cluster_trainer is L.Trainer, safe for several fits in a SLURM job.
     L.seed_everything(seed, verbose=False)
-    plain = Lender(customers.shape[1])
-    cluster_trainer(**options).fit(plain, train, val)
-    before = audit(plain, test, rules, records=rows["test"], encode_batch=scaler, examples=3)
+    plain = Lender(width)
+    cluster_trainer(**options).fit(plain, ruled.train_dataloader(), ruled.val_dataloader())
+    before = audit(plain, test, rules, target=TARGET, encode_batch=encoder, examples=3)
 
     # 4. The same module, trained until they hold.
     L.seed_everything(seed, verbose=False)
-    model, callback = Lender(customers.shape[1]), DomainFaithfulCallback(rules)
+    model, callback = Lender(width), DomainFaithfulCallback(rules)
     trainer = cluster_trainer(callbacks=[callback], **options)
     trainer.fit(model, datamodule=ruled)
     if not trainer.is_global_zero:
         return
-    after = audit(model, test, rules, records=rows["test"], encode_batch=scaler, examples=3)
+    after = audit(model, test, rules, target=TARGET, encode_batch=encoder, examples=3)
     after.to_html(out / "report.html", before=before, title="Credit default, without and with the rules")
 
-    # 5. Training makes a must likely, and the guard makes it certain. The file takes raw rows.
+    # 5. Training makes a must likely, and the guard makes it certain. The file has an input for each raw column.
     if guard is not None:
-        example = torch.tensor(rows["test"].to_numpy(dtype=np.float32))
-        guard.wrap(model.cpu(), scaler=scaler).eval().to_onnx(out / "credit.onnx", example)
+        guard.wrap(model.cpu().eval(), scaler=encoder).to_onnx(out / "credit.onnx", test.drop(columns=TARGET))
 
     table = after.verdicts()[["rule", "level", "target"]].assign(
         before=before.table["counterfactual_adherence"],

@@ -13,9 +13,9 @@ from lightning_dfdl.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md", "tutorial.md")
+PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md")
 # These pages go on from the first Python block of another.
-CONTINUES = dict.fromkeys(("README.md", "training.md", "searching.md"), "tutorial.md")
+CONTINUES = dict.fromkeys(("README.md", "training.md", "searching.md"), "path-module.md")
 CONTINUES["robust-training.md"] = "path-certificates.md"
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -38,7 +38,7 @@ def test_the_code_runs(page, monkeypatch):
         elif page.name in PAGES_WITH_RUNNABLE_COMMANDS:
             for line in code.replace("\\\n", " ").splitlines():
                 assert not app(shlex.split(line)[1:], standalone_mode=False)
-    if page.name == "tutorial.md":
+    if page.name == "path-module.md":
         assert names["before"].counterfactual_adherence < 0.7 and names["after"].counterfactual_adherence > 0.98
     if page.name == "path-certificates.md":
         assert names["certs"].certified_accuracy(0.25) > 0.6 and (names["answers"] == names["y"][-30:]).sum() > 24

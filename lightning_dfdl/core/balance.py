@@ -4,7 +4,7 @@ A loss's *pull* is its gradient at the model's logits. A rule such as a floor on
 way to obey it is to shift every row. Three things prevent that, and all are read off the pulls:
 
 - Rule costs are measured in the *unit* of the task's loss, so a sum trains as a mean does.
-- One-way rules together have a *budget*: a share of the task's pull.
+- Each kind of one-way rule has a *budget*: a share of the task's pull.
 - Their net pull is *offset* by an opposite one on the real rows that no such rule matches.
 """
 
@@ -41,13 +41,22 @@ def one_way_rules(rules: RuleSet) -> Bools:
     return np.asarray(~(everywhere | rules.compiled.paired | rules.compiled.hints))
 
 
+def kinds_of(rules: RuleSet) -> Bools:
+    """Return (3, rules) which one-way rules are plain shoulds, shoulds with a target, and musts.
+
+    Each kind has a budget of its own, so that weights which adapt cannot starve the others.
+    """
+    kinds = np.array([(rule.target is not None) + (rule.level == "must") for rule in rules])
+    return np.asarray((kinds == np.arange(3)[:, None]) & one_way_rules(rules))
+
+
 class Budget(NamedTuple):
     """How hard one-way rules may pull in one step.
 
     Attributes:
         share: Of the task's pull.
-        fullness: 1 for a run of full length, and less for a short one. It scales the budget of rules with a target,
-            whose weights would otherwise use it all up.
+        fullness: 1 for a run of full length, and less for a short one. It scales the musts' budget, since the guard
+            keeps those anyway.
     """
 
     share: float
@@ -85,11 +94,11 @@ def unit_of(task: Pull) -> Tensor:
 
 
 class RulesPull(NamedTuple):
-    """The pull of the one-way rules. Those with a target have a budget of their own, so that neither kind starves.
+    """The pull of the one-way rules.
 
     Attributes:
         gradient: (rows x positions, width) their pull on the counterfactuals.
-        served: (2, rows x positions) 1 where a counterfactual serves a should, and where a rule with a target.
+        served: (kinds, rows x positions) 1 where a counterfactual serves a rule of each kind.
         unmatched: (rows x positions,) where no such rule matches the real batch.
     """
 
@@ -99,17 +108,17 @@ class RulesPull(NamedTuple):
 
     @classmethod
     def of(cls, gradient: Tensor, made: RuleBatch, kinds: Bools) -> "RulesPull":
-        """Tell whose a gradient is. ``kinds`` is (2, rules)."""
-        served = np.zeros((2, made.size))
+        """Tell whose a gradient is. ``kinds`` is as ``kinds_of`` gives it."""
+        served = np.zeros((len(kinds), made.size))
         kind, entries = np.nonzero(kinds[:, made.rules])
         served[kind, made.rows[entries]] = 1
         return cls(
-            gradient, served.repeat(len(gradient) // made.size, axis=1), ~matched_rows(made, kinds[0] | kinds[1])
+            gradient, served.repeat(len(gradient) // made.size, axis=1), ~matched_rows(made, kinds.sum(axis=0) > 0)
         )
 
 
 def allowed_shares(xp: Any, recent: Array, own: float, budget: Budget, unit: Array) -> tuple[Array, Array]:
-    """Return the (2,) share of its costs that each kind of rule may have, and the part of that to be offset.
+    """Return the share of its costs that each kind of rule may have, and the part of that to be offset.
 
     ``xp`` is NumPy or torch. ``recent`` holds the task's pull on all rows and on the other rows, the number of each,
     and the pull of each kind.
@@ -119,7 +128,7 @@ def allowed_shares(xp: Any, recent: Array, own: float, budget: Budget, unit: Arr
     # A rule may overrule the labels of the rows that it matches. They then pull harder than other rows do.
     opposed = own * (of_task - of_others / share_of_others).clip(min=0)
     allowed = 2 * opposed + budget.share * of_task
-    allowed = xp.stack([allowed, budget.fullness * allowed]).clip(min=LEAST_BUDGET * unit) / share_of_others
+    allowed = xp.stack([allowed, allowed, budget.fullness * allowed]).clip(min=LEAST_BUDGET * unit) / share_of_others
     factors = (allowed / of_rules).clip(max=1)
     return factors, (factors - opposed / of_rules.sum()).clip(min=0)  # what those labels pull back needs no offset
 
@@ -142,14 +151,14 @@ class Balance:
 
     Attributes:
         alone: Whether this process trains by itself, even if it belongs to a process group.
-        factors: The share of their costs that the two kinds of one-way rule were last allowed.
+        factors: The share of their costs that each kind of one-way rule was last allowed.
     """
 
     def __init__(self) -> None:
         self._batches = self._balanced = 0
-        self.alone, self.factors = False, torch.ones(2, dtype=torch.float32)
+        self.alone, self.factors = False, torch.ones(3, dtype=torch.float32)
         self._unit = torch.zeros((), dtype=torch.float32)
-        self._recent = torch.zeros(6, dtype=torch.float32)
+        self._recent = torch.zeros(7, dtype=torch.float32)
 
     def unit(self, task: Pull) -> Tensor:
         """Return the largest ``unit_of`` so far. Smoothed or soft labels can only make it seem smaller."""
@@ -166,7 +175,7 @@ class Balance:
 
     @np.errstate(all="ignore")  # a GradScaler lets some steps overflow
     def __call__(self, task: Pull, rules: RulesPull, unit: Tensor, own: float, budget: Budget) -> tuple[Tensor, Tensor]:
-        """Return the (2,) factors that keep one-way rules within their budgets, and the offset as a loss of value 0.
+        """Return the factors that keep each kind of rule within its budget, and the offset as a loss of value 0.
 
         Args:
             task: The task's pull on the real batch.
@@ -197,13 +206,13 @@ class Balance:
         sums = read(self._mean(tensor(sums)))
         self._balanced += 1
         recent = read(self._recent)
-        moved = recent + (sums[:6] - recent) / min(self._balanced, _STEPS_REMEMBERED)
-        recent, by_label = xp.where(xp.isfinite(moved), moved, recent), sums[6:].reshape(3, -1)
+        moved = recent + (sums[:7] - recent) / min(self._balanced, _STEPS_REMEMBERED)
+        recent, by_label = xp.where(xp.isfinite(moved), moved, recent), sums[7:].reshape(4, -1)
         factors, to_offset = allowed_shares(xp, recent, own, budget, unit_of_rule)
-        self._recent, self.factors, left = tensor(recent), tensor(factors), to_offset @ by_label[:2]
+        self._recent, self.factors, left = tensor(recent), tensor(factors), to_offset @ by_label[:3]
         left = left * (MOST_OFFSET * recent[0] / (abs(left).sum() + _TINY)).clip(max=1)
         most = own * MOST_SHIFT * (recent[0] if p is None else unit_of_rule) / (sums[2] + _TINY)
-        shift = (-left / (by_label[2] + _TINY)).clip(-most, most)
+        shift = (-left / (by_label[3] + _TINY)).clip(-most, most)
         offset = room * shift - p * (room @ shift)[:, None] if task.softmax else room * shift
         return self.factors, _Pulled.apply(task.logits, tensor(others[:, None] * offset))  # type: ignore[no-untyped-call]
 

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dfdl._files import check_version
-from lightning_dfdl.core.balance import Balance, Budget, RulesPull, one_way_rules
+from lightning_dfdl.core.balance import Balance, Budget, RulesPull, kinds_of, one_way_rules
 from lightning_dfdl.core.batch import RuleBatch
 from lightning_dfdl.core.containers import to_device
 from lightning_dfdl.core.entry_costs import EntryCosts, by_rules, counted, picked
@@ -42,6 +42,7 @@ from lightning_dfdl.core.tracing import Reading, Tracer
 from lightning_dfdl.core.weights import AdaptingWeights
 from lightning_dfdl.errors import SetupError, log, suggest
 from lightning_dfdl.migrations.callback_state import rule_loss_attributes
+from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.rule import parts, swept
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules
 from lightning_dfdl.rules.targets import concept_weights
@@ -140,7 +141,7 @@ class RuleLoss(nn.Module):
         rules, compiled, space = self.rules, self.rules.compiled, self.rules.compiled.space
         self._shoulds = ~self.adapting.adapts & ~compiled.hints  # those that share alpha
         self.one_way, self.progress = one_way_rules(rules), Progress(rules)
-        self._kinds = np.stack([~self.adapting.adapts, self.adapting.adapts]) & self.one_way
+        self._kinds = kinds_of(rules)
         self._hinged = self.adapting.adapts | [any(part.on_scores for part in parts(rule)) for rule in rules]
         self._squared = np.array([SameDecision() in terms for terms in compiled.terms]) & ~self._hinged
         self.sweeps = np.array([swept(rule) is not None for rule in rules])
@@ -171,6 +172,10 @@ class RuleLoss(nn.Module):
     def head(self) -> nn.Linear | None:
         """The concept head, once the first step has built it."""
         return self.concept_head.linear
+
+    def gave_way(self) -> Bools:
+        """Return which rules their budget held back in the last step. This waits for the device."""
+        return np.asarray((self.balance.factors < 1).cpu().numpy() @ self._kinds)
 
     @property
     def weights(self) -> dict[str, float]:

@@ -124,8 +124,7 @@ def report(loss: RuleLoss, validated: Validated | None, without: Container[str] 
         lines.append(f"And {len(hidden):,} more, of which {sum(bool(own.concern) for own in hidden):,} fall short.")
     log.info("\n".join(["Adherence at the end of training:", *lines, *_calibration(loss.rules, validated)]))
 
-    gave_way = loss.one_way & bool(loss.balance.factors[1] < 1)
-    if missed := [_miss(*own) for own in zip(outcomes, weights, gave_way, strict=True) if own[0].missed]:
+    if missed := [_miss(*own) for own in zip(outcomes, weights, loss.gave_way(), strict=True) if own[0].missed]:
         lines = ["Some rules did not reach their target.", *missed[:_MOST_MISSES_SHOWN]]
         lines += [f"And {len(missed) - _MOST_MISSES_SHOWN:,} more."] * (len(missed) > _MOST_MISSES_SHOWN)
         lines += ["Only a Guard makes a must certain."] * any(o.missed and o.rule.level == "must" for o in outcomes)

@@ -22,10 +22,14 @@ def test_a_quick_run_ends_with_a_report_and_a_file_that_keeps_the_musts():
 
     def logits(**changes):
         rows = customers.assign(**changes)[metrics["settings"]["columns"]]
-        return session.run(None, {"inputs": rows.to_numpy(dtype=np.float32)})[0]
+        kinds = {"tensor(string)": object, "tensor(int64)": np.int64, "tensor(double)": np.float64}
+        return session.run(None, {own.name: rows[own.name].to_numpy(kinds[own.type]) for own in session.get_inputs()})[
+            0
+        ]
 
     assert (logits(AGE=17) > 0).all() and (logits() < 0).any()
     np.testing.assert_allclose(logits(SEX=1), logits(SEX=2), atol=1e-6)
+    assert (logits(HOUSING="own") != logits(HOUSING="rent")).any()
 
 
 def own_table(**changes):
@@ -37,8 +41,9 @@ def own_table(**changes):
 
 
 def test_a_table_and_a_sheet_of_ones_own():
-    Path("own-rules.csv").write_text("when,then,level\nAGE > 75,default,must\n")
-    options = ["--data", own_table().name, "--label", "bad", "--rules", "own-rules.csv", "--no-onnx", "--epochs", "10"]
+    Path("own-rules.csv").write_text("when,then,level\nAGE > 75,default,should\n")
+    table = own_table(town=["Hull", "York", None] * 100, PAY_0=[1, None] * 150)
+    options = ["--data", table.name, "--label", "bad", "--rules", "own-rules.csv", "--no-onnx", "--epochs", "10"]
     metrics, _ = run_recipe("credit", *options)
     (result,) = metrics["results"]
     assert result["before"] < 0.6 and result["after"] > 0.9 and "Id" not in metrics["settings"]["columns"]
@@ -46,7 +51,11 @@ def test_a_table_and_a_sheet_of_ones_own():
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"Bad": "yes"}, "'bad' holds 'yes'"), ({"town": "Hull"}, "'town' holds 'Hull' for customer 1")],
+    [
+        ({"Bad": "yes"}, "'bad' holds 'yes'"),
+        ({"AGE": [30] * 299 + ["3O"]}, "'AGE' holds '3O' for customer 300"),
+        ({"name": [f"n{n}" for n in range(300)]}, "no categories"),
+    ],
 )
 def test_a_table_that_does_not_fit_is_refused(changes, message):
     with pytest.raises(DFDLError, match=message):

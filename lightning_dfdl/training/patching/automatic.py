@@ -1,5 +1,6 @@
 """Putting the composed loss in place of the one that ``training_step`` returns."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -99,7 +100,8 @@ class TrainingStep(WrappedStep):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._loss_scale = None if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
         if self._first:
-            self.loss.steps = trainer.estimated_stepping_batches
+            steps = trainer.estimated_stepping_batches  # -1 for a stream of unknown length
+            self.loss.steps = steps if steps > 0 else math.inf
         self.loss.updates = trainer.global_step
         self._alpha, self.watcher.wrapper = self.loss.alpha_at(trainer.global_step), trainer.strategy.model
         return self.claimed is not None and self.claimed.made is not None and self._alpha > 0
