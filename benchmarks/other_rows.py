@@ -26,10 +26,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import credit
+from benchmarks.ledger import Ledger
 from lightning_dfdl import DomainFaithfulCallback, Guard, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
 from lightning_dfdl.tasks import recipe
-from recipes.credit import LABELS, SHEET, Lender
+from recipes.credit import LABELS, Lender
 
 TUNING_SEEDS = 100  # settings were chosen on seeds from here on, and on credit's validation rows
 HELD_OUT = 5_000
@@ -100,12 +101,10 @@ class Small(L.LightningModule):
         return torch.optim.Adam(self.parameters(), self.lr, weight_decay=self.decay)
 
 
-def sheet_of(bounds: list[Bound], labels: list[str], *, more: bool = False, **options: Any) -> RuleSet:
-    """Return the musts and, with ``more``, the rest of the credit recipe's rules."""
-    lines = [f"rule {n},{bound.when},{bound.then},must,,," for n, bound in enumerate(bounds)]
-    header, _, *others = SHEET.read_text().splitlines()
+def sheet_of(bounds: list[Bound], labels: list[str], **options: Any) -> RuleSet:
+    lines = [f"rule {n},{bound.when},{bound.then},must" for n, bound in enumerate(bounds)]
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "rules.csv")).write_text("\n".join([header, *lines, *others * more]))
+        (path := Path(folder, "rules.csv")).write_text("\n".join(["name,when,then,level", *lines]))
         return RuleSet.from_file(path, labels, **options)
 
 
@@ -160,11 +159,11 @@ def made_up(seed: int) -> Task:
     return Task(train, labels, rows[700:], truth[700:], encoder.fit(train), make, 32, MADE_UP, rules)
 
 
-def card_holders(count: int, seed: int, *, more: bool = False) -> Task:
+def card_holders(count: int, seed: int) -> Task:
     """The credit recipe's network, with its must on minors and three floors."""
     train, labels = credit.training_rows(count, seed)
     held_out = slice(credit.POOL, credit.POOL + credit.VALIDATED) if seed >= TUNING_SEEDS else slice(-HELD_OUT, None)
-    rules, make = sheet_of(CREDIT, LABELS, more=more, outputs="logits"), partial(Lender, train.shape[1])
+    rules, make = sheet_of(CREDIT, LABELS, outputs="logits"), partial(Lender, train.shape[1])
     known = train, torch.tensor(labels).float(), *credit.part(held_out)
     return Task(*known, StandardScaler().fit(train), make, 64 if count < 5000 else 512, CREDIT, rules)
 
@@ -211,22 +210,13 @@ def on_a_table(task_of: Callable[[int], Task], epochs: int, seed: int) -> Iterat
         }
 
     def guarded(rows: Table) -> Any:
-        guard = Guard(RuleSet(list(task.rules)[: len(task.bounds)], task.rules.labels, **kind))
-        outputs = torch.as_tensor(guard.apply(plain(task.encoded(rows)), rows).scores).double()
-        return (
-            outputs if "regression" in kind else outputs.sigmoid() if outputs.shape[1] == 1 else outputs.softmax(1)
-        )[:, -1].numpy()
+        return task.scores(lambda inputs: torch.as_tensor(Guard(task.rules).apply(plain(inputs), rows).scores), rows)
 
-    kind: Figures = {"regression": True} if task.rules.compiled.space.regression else {"outputs": "logits"}
     plain = fit(task.make, loader, epochs, seed, None)
     yield {"model": "plain", **figures(partial(task.scores, plain))}
     yield {"model": "plain, guarded", **figures(guarded)}
     ruled = fit(task.make, loader, epochs, seed, task.rules, records={"train": task.train}, encode_batch=task.encoder)
-    found = figures(partial(task.scores, ruled))
-    if len(task.rules) > len(task.bounds):
-        sheet = credit.scores(partial(task.scores, ruled), task.train, (task.test, task.truth))
-        found["recipe's worst rule"] = min(sheet[name] for name in ("under 18", "floor", "sex", "worst direction"))
-    yield {"model": "with rules", **found}
+    yield {"model": "with rules", **figures(partial(task.scores, ruled))}
 
 
 class Tagger(nn.Module):
@@ -261,26 +251,34 @@ def on_tokens(epochs: int, seed: int, level: Any = "should") -> Iterator[Figures
 PARTS: dict[str, Callable[[int, int], Iterator[Figures]]] = {
     "made-up": partial(on_a_table, made_up),
     **{f"credit-{count}": partial(on_a_table, partial(card_holders, count)) for count in (700, 1000, 23000)},
-    **{f"sheet-{count}": partial(on_a_table, partial(card_holders, count, more=True)) for count in (1000, 23000)},
     "regression": partial(on_a_table, values),
     "tagger": on_tokens,
     "tagger-must": partial(on_tokens, level="must"),
 }
 
 
+def rows_of(part: str, epochs: int, seed: int) -> list[Figures]:
+    return list(PARTS[part](epochs, seed))
+
+
 def main(
     parts: Annotated[str, typer.Argument(help=f"Any of {', '.join(PARTS)}.")] = ",".join(PARTS),
     epochs: Annotated[str, typer.Option(help="One run for each.")] = "8,30",
-    seeds: int = 5,
+    seeds: int = 3,
     first_seed: Annotated[int, typer.Option(help=f"From {TUNING_SEEDS} on, credit is scored on validation rows.")] = 0,
 ) -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.pytorch.dfdl"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    ledger = Ledger("other_rows")
     for part in recipe.choose("PARTS", parts, PARTS):
         runs = [(int(count), seed) for count in epochs.split(",") for seed in range(first_seed, first_seed + seeds)]
-        found = Table({"epochs": count, **row} for count, seed in runs for row in PARTS[part](count, seed))
+        found = Table(
+            {"epochs": count, **row}
+            for count, seed in runs
+            for row in ledger.once(partial(rows_of, part, count, seed), part=part, epochs=count, seed=seed)
+        )
         table = found.groupby(["epochs", "model"]).agg(partial(recipe.spread, digits=3))
         print_table(table.reset_index(), f"{part}: held-out rows that no rule matches, over {seeds} seeds")
 

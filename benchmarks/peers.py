@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import compress, product
-from typing import Any
+from typing import Annotated, Any
 
-import ltn
 import numpy as np
 import torch
-from snorkel.labeling.model import LabelModel, MajorityLabelVoter
+import typer
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -42,7 +41,9 @@ def this_product(task: Task, net: nn.Module, weight: float | None = None) -> Los
     matching = [frozenset(compress(data.texts, column)) for column in data.matches.T]  # no regex runs twice
     members = [Rule(f"r{n}", matching[n].__contains__, data.labels[y], **options) for n, y in enumerate(task.stated)]
     rules = RuleSet(members, data.labels)
-    rule_loss = RuleLoss(rules) if weight is None else RuleLoss(rules, weight / (1 + weight), 0.0, on="output")
+    rule_loss = (
+        RuleLoss(rules) if weight is None else RuleLoss(rules, weight / (1 + weight), 0.0, on="output", balanced=False)
+    )
     loader = RuleLoader(
         DataLoader(TensorDataset(*(part[task.labelled] for part in data.train)), len(task.labelled)),
         rule_loss,
@@ -62,6 +63,8 @@ def this_product(task: Task, net: nn.Module, weight: float | None = None) -> Los
 @lru_cache(maxsize=4)
 def weak_labels(task: Task, model: str) -> tuple[Ints, Tensor]:
     """Return the pool rows that some rule matches, and Snorkel's probabilities for them."""
+    from snorkel.labeling.model import LabelModel, MajorityLabelVoter
+
     classes, votes = len(task.corpus.labels), np.where(task.corpus.matches[task.pool], task.stated, -1)
     voter = MajorityLabelVoter(classes) if model == "vote" else LabelModel(classes, verbose=False)
     if model != "vote":
@@ -83,6 +86,8 @@ def snorkel(task: Task, net: nn.Module, weight: float, model: str) -> Losses:
 
 def ltntorch(task: Task, net: nn.Module, weight: float) -> Losses:
     """One axiom a rule under ``SatAgg`` is one quantifier over pairs drawn evenly by rule, as both use p = 2."""
+    import ltn
+
     rows, numbers = np.nonzero(task.corpus.matches[task.pool])
     odds, bags = torch.tensor(1 / np.bincount(numbers)[numbers]), task.corpus.train[0]
     forall = ltn.Quantifier(ltn.fuzzy_ops.AggregPMeanError(p=2), "f")
@@ -125,11 +130,11 @@ def trained(task: Task, method: Callable[..., Losses], decay: float, **setting: 
     return averaged
 
 
-def tuning_runs(task: Task) -> list[dict[str, Any]]:
+def tuning_runs(task: Task, names: list[str]) -> list[dict[str, Any]]:
     return [
-        {"method": name, "setting": number, **task.scores(trained(task, method, **setting), task.validation)}
-        for name, (method, settings) in METHODS.items()
-        for number, setting in enumerate(settings)
+        {"method": name, "setting": number, **task.scores(trained(task, METHODS[name][0], **setting), task.validation)}
+        for name in names
+        for number, setting in enumerate(METHODS[name][1])
     ]
 
 
@@ -141,17 +146,25 @@ def test_runs(task: Task, chosen: dict[str, dict[str, Any]]) -> list[dict[str, A
     ]
 
 
-def main() -> None:
+def main(
+    methods: Annotated[str, typer.Option(help="Some of them, divided by semicolons.")] = ";".join(METHODS),
+) -> None:
+    names = methods.split(";")
     warnings.simplefilter("ignore", DFDLWarning)
     folder, tuning, testing = data_folder(*CORPORA), Ledger("hints_tuning"), Ledger("hints")
     for seed, name in product(TUNING_SEEDS, CORPORA):
-        tuning.once(partial(tuning_runs, Task.of(corpus(folder, name), "sound", seed)), data=name, seed=seed)
+        tuning.once(
+            partial(tuning_runs, Task.of(corpus(folder, name), "sound", seed), names),
+            data=name,
+            seed=seed,
+            methods=names,
+        )
     best = tuning.frame().pivot_table("score", "setting", "method").idxmax()
-    chosen = {name: settings[best[name]] for name, (_, settings) in METHODS.items()}
+    chosen = {name: METHODS[name][1][best[name]] for name in names}
     print(f"Chosen on validation data, with sound rules: {chosen}", flush=True)
     for seed, condition, name in product(TEST_SEEDS, CONDITIONS, CORPORA):
         task = Task.of(corpus(folder, name), condition, seed)
-        testing.once(partial(test_runs, task, chosen), data=name, rules=condition, seed=seed)
+        testing.once(partial(test_runs, task, chosen), data=name, rules=condition, seed=seed, methods=names)
     for figure in ("score", "accuracy", "validation"):
         spread = partial(recipe.spread, digits=1)
         table = testing.frame().pivot_table(figure, ["rules", "method"], "data", spread, sort=False)

@@ -28,7 +28,7 @@ MINILM, SMALL = "sentence-transformers/all-MiniLM-L6-v2", Path("runs/benchmarks/
 WIDTH, MAX_LENGTH, SHORT, SHORT_ROWS, BATCH_SIZE = 64, 64, 32, 2000, 32
 PARTS = {  # the variants, tuning runs and seeds
     "small": (NAMES, 4, 3),
-    "untuned": (["baseline"], 0, 3),
+    "untuned": (["baseline", "dfdl"], 0, 3),
     "pieces": (["dfdl"], 0, 3),
     "minilm": (["baseline", "dfdl"], 0, 2),
 }

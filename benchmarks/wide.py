@@ -42,9 +42,9 @@ def with_a_transformer(rows: int = 8192, runs: int = 3) -> list[float]:
         return torch.tensor(transformer.transform(table.iloc[numbers]), dtype=torch.float32), y[numbers]
 
     def seconds(*arguments: Any) -> float:
-        began = time.perf_counter()
+        began = time.process_time()
         fit(Plain(mlp(), 32), *arguments)
-        return time.perf_counter() - began
+        return time.process_time() - began
 
     numbers: Any = range(rows)
     plain, ours = DataLoader(numbers, BATCH, collate_fn=encoded), DataLoader(TensorDataset(*encoded(numbers)), BATCH)

@@ -227,6 +227,7 @@ def main(
     ] = False,
 ) -> None:
     """Run every seed that has not finished, and print the table."""
+    torch.set_num_threads(1)
     warnings.filterwarnings("ignore", ".*num_workers")
     folder, ledger = data_folder("wnut17") / "wnut17", Ledger("wnut" + "_tuning" * tuning)
     train_set, development, test = (sentences(folder / f"{split}.conll") for split in ("train", "dev", "test"))

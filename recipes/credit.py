@@ -3,6 +3,7 @@
 The rules in credit_rules.csv are examples, and no lending advice.
 """
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +29,7 @@ SHEET, LABELS = Path(__file__).with_name("credit_rules.csv"), ["repays", "defaul
 UCI_LABEL = ("default", "default.payment.next.month", "default payment next month")
 TARGET = "has defaulted"
 LEAST_ROWS, MOST_CATEGORIES = 100, 100
+LEAST_STEPS = 480  # in a shorter run, musts give way to the task
 
 
 class Lender(L.LightningModule):
@@ -110,7 +112,7 @@ def main(
     data: Annotated[Path | None, typer.Option(help="UCI's credit default table, or your own. Else made up.")] = None,
     label: Annotated[str | None, typer.Option(help="In your own table, the column with 1 for a default.")] = None,
     sheet: Annotated[Path, typer.Option("--rules", help="The rule sheet. Its labels are repays and default.")] = SHEET,
-    epochs: Annotated[int | None, typer.Option(help="By default 15, or 30 for under 5,000 rows.", min=1)] = None,
+    epochs: Annotated[int | None, typer.Option(help="By default 15, or more for few rows.", min=1)] = None,
     onnx: Annotated[bool, typer.Option(help="Export the guarded model. It needs the onnx extra.")] = True,
     out: recipe.Out = Path("runs/credit"),
     seed: recipe.Seed = 0,
@@ -134,7 +136,8 @@ def main(
     encoder = encoder_of(train.drop(columns=TARGET))
     width = len(encoder.get_feature_names_out())
     batch_size, usual_epochs = (64, 30) if len(train) < 5000 else (512, 15)
-    epochs = epochs or (3 if quick else usual_epochs)
+    enough = math.ceil(LEAST_STEPS / math.ceil(len(train) / batch_size))
+    epochs = epochs or (3 if quick else max(usual_epochs, enough))
     options |= {"max_epochs": epochs, "check_val_every_n_epoch": epochs, "num_sanity_val_steps": 0}
 
     # 2. What we know. Rules read the raw rows, and the transformer turns their counterfactuals into inputs.

@@ -54,12 +54,14 @@ class Budget(NamedTuple):
     """How hard one-way rules may pull in one step.
 
     Attributes:
-        share: Of the task's pull.
-        fullness: 1 for a run of full length, and less for a short one. It scales the musts' budget, since the guard
-            keeps those anyway.
+        of_shoulds: Their share of the task's pull.
+        of_musts: The musts' share, before ``fullness``.
+        fullness: 1 for a run of full length. A short one has no time to recover from what musts cost, and the guard
+            keeps those anyway, so this scales their whole budget.
     """
 
-    share: float
+    of_shoulds: float
+    of_musts: float
     fullness: float
 
     @classmethod
@@ -67,15 +69,18 @@ class Budget(NamedTuple):
         """Return the budget in a run of so many optimizer steps.
 
         A high share at first lets the network set units aside for the rules. Under the low one that follows, it keeps
-        what costs the task little, and gives up the rest. A short run has no time to recover, so it starts lower.
+        what costs the task little, and gives up the rest.
 
-        >>> [round(Budget.at(step, 600, 0.2).share, 2) for step in (0, 240, 300, 360, 600)]
+        >>> [round(Budget.at(step, 600, 0.2).of_musts, 2) for step in (0, 240, 300, 360, 600)]
         [1.5, 1.5, 0.35, 0.08, 0.08]
         """
-        fullness = min(steps / FULL_RUN, 1) ** 2
-        early, early_steps = max(EARLY_SHARE * fullness, LATE_SHARE), min(0.4 * max(steps, 1), _MOST_EARLY_STEPS)
-        progress = min(max(2 * (step / early_steps - 1), 0), 1)
-        return cls(early ** (1 - progress) * LATE_SHARE**progress * 4 * alpha / max(1 - alpha, 1e-3), fullness)
+        fullness, early_steps = min(steps / FULL_RUN, 1) ** 2, min(0.4 * max(steps, 1), _MOST_EARLY_STEPS)
+        progress, by_alpha = min(max(2 * (step / early_steps - 1), 0), 1), 4 * alpha / max(1 - alpha, 1e-3)
+
+        def share(early: float) -> float:
+            return float(by_alpha * max(early, LATE_SHARE) ** (1 - progress) * LATE_SHARE**progress)
+
+        return cls(share(EARLY_SHARE), share(EARLY_SHARE * fullness), fullness)
 
 
 def unit_of(task: Pull) -> Tensor:
@@ -127,8 +132,10 @@ def allowed_shares(xp: Any, recent: Array, own: float, budget: Budget, unit: Arr
     share_of_others = recent[3] / (recent[2] + _TINY) + _TINY
     # A rule may overrule the labels of the rows that it matches. They then pull harder than other rows do.
     opposed = own * (of_task - of_others / share_of_others).clip(min=0)
-    allowed = 2 * opposed + budget.share * of_task
-    allowed = xp.stack([allowed, allowed, budget.fullness * allowed]).clip(min=LEAST_BUDGET * unit) / share_of_others
+    of_shoulds, of_musts = (2 * opposed + share * of_task for share in (budget.of_shoulds, budget.of_musts))
+    allowed = (
+        xp.stack([of_shoulds, of_shoulds, budget.fullness * of_musts]).clip(min=LEAST_BUDGET * unit) / share_of_others
+    )
     factors = (allowed / of_rules).clip(max=1)
     return factors, (factors - opposed / of_rules.sum()).clip(min=0)  # what those labels pull back needs no offset
 

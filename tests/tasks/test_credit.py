@@ -41,9 +41,9 @@ def own_table(**changes):
 
 
 def test_a_table_and_a_sheet_of_ones_own():
-    Path("own-rules.csv").write_text("when,then,level\nAGE > 75,default,should\n")
+    Path("own-rules.csv").write_text("when,then,level\nAGE > 75,default,must\n")
     table = own_table(town=["Hull", "York", None] * 100, PAY_0=[1, None] * 150)
-    options = ["--data", table.name, "--label", "bad", "--rules", "own-rules.csv", "--no-onnx", "--epochs", "10"]
+    options = ["--data", table.name, "--label", "bad", "--rules", "own-rules.csv", "--no-onnx"]
     metrics, _ = run_recipe("credit", *options)
     (result,) = metrics["results"]
     assert result["before"] < 0.6 and result["after"] > 0.9 and "Id" not in metrics["settings"]["columns"]
