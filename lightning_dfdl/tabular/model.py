@@ -38,7 +38,7 @@ from lightning_dfdl.training import DomainFaithfulCallback, RuleAugmentDataModul
 from lightning_dfdl.training.patching.internals import attach_data_module, fitted_loaders
 
 _STEPS_AN_EPOCH, _BATCH_SIZES = 10, (16, 4096)
-_LEAST_LOSS = 0.02  # as the penalty sees it, so that a table which can be learned by heart keeps some
+_LEAST_LOSS = 0.003  # as the penalty sees it, so that a table which can be learned by heart keeps some
 _DROPOUT = 0.1
 
 
@@ -98,7 +98,9 @@ class TableModel(EitherModule):
         self.save_hyperparameters(ignore=["rules", "train", "stored"])
         self._encoder = Encoder(self._layout.readings, self.rules.missing)
         (may_rise, may_fall), start, unit = self._plan.freedom(), self._layout.start, self._layout.unit
-        self.network = MonotoneNetwork(may_rise, may_fall, start, unit, width=width, members=members, dropout=_DROPOUT)
+        self.network = MonotoneNetwork(
+            may_rise, may_fall, self._encoder.owners, start, unit, width=width, members=members, dropout=_DROPOUT
+        )
         _ = self.served  # which refuses what cannot work
 
     @cached_property
@@ -210,7 +212,7 @@ class TableModel(EitherModule):
     test_step = validation_step
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.parameters(), self.hparams["lr"], foreach=True)
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams["lr"], betas=(0.9, 0.99), foreach=True)
         if not 10 <= (steps := self.trainer.estimated_stepping_batches) < math.inf:
             return optimizer
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.hparams["lr"], int(steps), cycle_momentum=False)

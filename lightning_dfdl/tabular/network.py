@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_dfdl.frames import Field, Frame, Use
-from lightning_dfdl.frames.column import Bools
+from lightning_dfdl.frames.column import Bools, Ints
 from lightning_dfdl.predicting.columns import as_model_cells
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.serving.graph import TorchOps
 from lightning_dfdl.tabular.columns import Reading
 
 _ROWS_IN_CACHE = 256
+_LARGE = 0.1
 _MOST_LOGIT = 12.0  # the guard reads far smaller probabilities as equal, and then not in their order
 
 
@@ -30,7 +31,7 @@ class Encoder:
     def __init__(self, readings: Sequence[Reading], missing: Iterable[object]) -> None:
         read = [reading for reading in readings if reading.ramps]
         self.columns = {own.name: own.categories if own.kind == "category" else None for own in read}
-        self._owners = np.repeat(np.arange(len(read)), [len(reading.ramps) for reading in read])
+        self.owners = np.repeat(np.arange(len(read)), [len(reading.ramps) for reading in read])
         low, high, least, most, fill, centre, scale = np.array([ramp for own in read for ramp in own.ramps]).T
         slope = scale / np.where(low < high, high - low, np.inf)
         self._lines = np.array([low, high, least, most, slope, -centre * scale, (fill - centre) * scale])
@@ -43,7 +44,7 @@ class Encoder:
         for marker in sorted(own for own in self._markers if isinstance(own, int | float)):
             cells = torch.where((cells == ops.constant(float(marker))) & ops.constant(self._numeric), torch.nan, cells)
         low, high, least, most, slope, start, fill = ops.constant(self._lines)
-        cells = cells.gather(1, ops.constant(self._owners).expand(cells.shape[0], -1))
+        cells = cells.gather(1, ops.constant(self.owners).expand(cells.shape[0], -1))
         inputs = torch.addcmul(start, cells.clamp(low, high) - low, slope)
         return torch.where(cells.clamp(least, most) == cells, inputs, fill)
 
@@ -63,6 +64,7 @@ class MonotoneNetwork(nn.Module):
     Args:
         may_rise: (inputs, outputs) where an output may rise with an input.
         may_fall: The same, where it may fall.
+        columns: The number of each input's column.
         start: Each output's value before training.
         unit: The size of a usual change in the outputs.
     """
@@ -70,11 +72,13 @@ class MonotoneNetwork(nn.Module):
     free: Tensor
     signs: Tensor
     sides: Tensor
+    columns: Tensor
 
     def __init__(
         self,
         may_rise: Bools,
         may_fall: Bools,
+        columns: Ints,
         start: Sequence[float],
         unit: float,
         *,
@@ -98,6 +102,7 @@ class MonotoneNetwork(nn.Module):
         free, signs = (np.tile(own, members) for own in (may_rise & may_fall, 1.0 * may_rise - may_fall))
         for name, values in {"free": free, "signs": signs, "sides": np.resize([1, -1], width)}.items():
             self.register_buffer(name, torch.tensor(values, dtype=self.linear.dtype), persistent=False)
+        self.register_buffer("columns", torch.tensor(columns), persistent=False)
 
     def _kept(self, like: Tensor) -> Tensor:
         """Return a layer's dropout mask. One for the whole batch costs nothing, as it is applied to the weights."""
@@ -138,9 +143,15 @@ class MonotoneNetwork(nn.Module):
         return outputs + shift
 
     def size(self) -> Tensor:
-        """Return what the penalty weighs. Its factors were chosen on the validation rows of six tables."""
-        squares = [own.square().sum() for own in (self.linear, self.first, self.second, self.last)]
-        return 20 / self.members * (5 * squares[0] + sum(squares[1:]))
+        """Return what the penalty weighs. Its factors were chosen on the validation rows of a dozen tables.
+
+        A column's linear weights count by their squares while they are small, and far less once they are large. So
+        noise is held down, and a column that decides the answer is not.
+        """
+        squares = self.linear.square().unflatten(1, (self.members, -1)).sum(dim=2)
+        by_column = squares.new_zeros(len(self.columns), self.members).index_add(0, self.columns, squares)
+        hidden = sum(own.square().sum() for own in (self.first, self.second, self.last))
+        return 20 / self.members * (5 * _LARGE * (by_column / _LARGE).log1p().sum() + hidden)
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = self.output(self._members(inputs).mean(dim=0))

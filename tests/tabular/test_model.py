@@ -36,7 +36,7 @@ def test_it_learns_nearly_as_well_as_the_true_formula(labels):
     else:
         best = LogisticRegression(max_iter=1000).fit(true_inputs(train), train["y"]).predict_proba(true_inputs(test))
         ours = model.predict_proba(test)
-        assert log_loss(test["y"], ours[:, np.argsort(labels)]) < 1.25 * log_loss(test["y"], best)
+        assert log_loss(test["y"], ours[:, np.argsort(labels)]) < 1.12 * log_loss(test["y"], best)
         assert (model.predict(test) == np.array(labels)[ours.argmax(axis=1)]).all()
 
 
@@ -59,10 +59,10 @@ def test_it_learns_nearly_as_well_as_the_true_formula(labels):
     ids=str,
 )
 def test_it_learns_from_each_kind_of_column(cells):
-    train = pd.DataFrame({"x": cells, "debt": 1.0, "y": TWO}).iloc[[0, 1] * 40]
+    train = pd.DataFrame({"x": cells, "debt": 1.0, "y": TWO}).iloc[[0, 1] * 20]
     torch.manual_seed(0)
-    model = TableModel(sheet(UP), train, target="y", lr=0.05)
-    fitted(model, train)
+    model = TableModel(sheet(UP), train, target="y")
+    fitted(model, train, epochs=8)
     assert model.predict(train[:2]).tolist() == TWO
     assert model.plot_effects(train).axes[0].get_title().startswith("x")
 
