@@ -69,6 +69,7 @@ class Exam:
         matches = torch.tensor([rules.match(text) for text in self._texts])
         figures = _areas(logits, self._labels) | {"adherence": float(RuleAdherence(rules)(logits, matches))}
         figures["flagged: clean"] = _flagged(logits[self._clean])
+        figures["flagged: clean, under no rule"] = _flagged(logits[self._clean & ~matches.any(dim=1)])
         for name, texts in self._edited.items():
             edited = model.outputs(texts) if texts else logits[:0]
             is_edited = torch.arange(2 * len(texts)) < len(texts)
