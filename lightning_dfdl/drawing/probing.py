@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_dfdl.drawing.choosing import NO_RULE
 from lightning_dfdl.drawing.index import fields_drawn
 from lightning_dfdl.drawing.maker import Maker, Request
 from lightning_dfdl.errors import SetupError, described
@@ -15,6 +16,7 @@ from lightning_dfdl.rules.binding import Where
 from lightning_dfdl.rules.draws import Draws
 from lightning_dfdl.rules.files import condition_in_words
 from lightning_dfdl.rules.regions import Plan
+from lightning_dfdl.rules.rule import reads_target
 from lightning_dfdl.rules.satisfying import Satisfier
 
 Encoder = Callable[[Frame], Sequence[Any]]
@@ -68,10 +70,11 @@ def named(rules: list[str]) -> str:
 def check_edits(maker: Maker, frame: Frame, where: Where, encode: Encoder) -> Iterator[str]:
     """Refuse to train a rule whose edits never reach the model, and leave out branches that cannot be encoded."""
     rules, standing = maker.chooser.rules, maker.standing(frame, where)
-    edited = (n for n, rule in enumerate(rules) if fields_drawn(rule) and not maker.chooser.excused(n))
+    probed = ~maker.chooser.resamples & [not reads_target(rule.counterfactual) for rule in rules]
+    edited = (n for n in np.flatnonzero(probed).tolist() if not maker.chooser.excused(n))
     for rule_index in islice(edited, _RULES_PROBED):
         rule, draws = rules[rule_index], Draws.of_rows(np.arange(len(frame)), 0)
-        editor = None if maker.sweeping[rule_index] else maker.editor(rule_index, frame)
+        editor = maker.editor(rule_index, frame) if fields_drawn(rule) and not maker.sweeping[rule_index] else None
         for plan in [own for own in editor.drawn if own.invented] if isinstance(editor, Satisfier) else ():
             try:
                 encode(plan(frame, draws).frame)
@@ -79,6 +82,8 @@ def check_edits(maker: Maker, frame: Frame, where: Where, encode: Encoder) -> It
                 editor.drawn.remove(plan)  # type: ignore[union-attr]
                 words = condition_in_words(plan.holds)
                 yield f"Rule {rule.name!r} is not trained where {words}: {not_encoded(plan, error)}."
-        made = maker.make(Request(frame, np.full(len(frame), rule_index), draws, where, standing=standing))
+        drawn = np.where(standing[:, rule_index] | ~maker.chooser.needs_match[rule_index], rule_index, NO_RULE)
+        made = maker.make(Request(frame, drawn, draws, where, standing=standing))
         if reaches_model(frame.take(made.rows), made.frame, encode) is False:
-            raise SetupError(f"Rule {rule.name!r} cannot be trained: {unseen(fields_drawn(rule))}.")
+            fields = fields_drawn(rule) or getattr(rule.counterfactual, "fields", ())
+            raise SetupError(f"Rule {rule.name!r} cannot be trained: {unseen(fields)}.")

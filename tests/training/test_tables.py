@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dfdl import DFDLError, DomainFaithfulCallback, Rule, RuleAugmentDataModule, RuleLoader, RuleSet, audit
-from lightning_dfdl.rules import Always, AtMost, Between, Equals, Increasing, SetField
+from lightning_dfdl.rules import Always, AtMost, Between, Equals, Increasing, Satisfy, SetField
 from tests.training.world import Validated, assert_same, trainer
 
 RNG = np.random.default_rng(0)
@@ -155,3 +155,21 @@ def test_rows_that_are_written_to_during_a_pass_are_edited_as_they_are_then():
     for number, (_, made) in enumerate(RuleLoader(DataLoader(rows, 4), rules)):
         assert made.batch[0].tolist() == [[number, 2]] * 4
         rows.tensors[0].add_(1)
+
+
+@pytest.mark.parametrize(
+    ("then", "generator"),
+    [
+        ("no", SetField("age", 17)),
+        ("no", Satisfy(MINORS.when)),
+        ("no", lambda row, rng: {**row, "age": 17}),
+        (Increasing("no", "age"), None),
+    ],
+    ids=["SetField", "Satisfy", "function", "direction"],
+)
+def test_an_edit_that_the_encoder_drops_is_refused(then, generator):
+    rules = RuleSet([Rule("young", MINORS.when if generator else Always(), then, generator)], RULES.labels)
+    table = TABLE.assign(decade=TABLE["age"] // 10)
+    data = RuleAugmentDataModule.from_table(table, rules, target="granted", encode_batch=lambda t: t[["decade"]] / 10)
+    with pytest.raises(DFDLError, match=r"'young' cannot be trained: .* never changes the model's inputs"):
+        trainer(DomainFaithfulCallback(rules)).fit(Validated(nn.Linear(1, 2)), data)
