@@ -19,8 +19,9 @@ from lightning_dfdl._namespaces import EitherModule
 from lightning_dfdl.data.from_table import split_table
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.errors import DataError, RuleError, SetupError
-from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames import Frame, frame_of
 from lightning_dfdl.frames.column import Cells, Floats
+from lightning_dfdl.predicting.columns import as_model_cells
 from lightning_dfdl.predicting.predictors import Outputs
 from lightning_dfdl.rules import RuleSet
 from lightning_dfdl.rules.binding import named_rows
@@ -185,8 +186,13 @@ class TableModel(EitherModule):
         Args:
             path: The file. Its ``scores`` are probabilities, or values.
             table: Rows with the types that it will get. It is kept only if it answers them as Python does.
+                Numbers that they hold as text become inputs of doubles.
         """
-        self.served.to_onnx(path, self._frame(table))
+        frame = self._frame(table)
+        numeric = (own.name for own in self._layout.readings if own.ramps and own.kind == "number")
+        texts = [name for name in numeric if frame.type_of(name).text]  # no graph can parse them
+        numbers = as_model_cells(frame, dict.fromkeys(texts), frame.door.otherwise.markers)
+        self.served.to_onnx(path, frame_of({name: frame.cells(name) for name in frame.names} | numbers))
 
     def _loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return the mean loss of (members, rows, outputs). A regression's is in units of the target's variance."""

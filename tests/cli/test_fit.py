@@ -14,6 +14,7 @@ def test_it_leaves_a_checkpoint_an_onnx_file_and_a_report(dfdl):
     pytest.importorskip("onnxscript")
     sheet("up;;decline increases with debt", "young;age < 20;never approve;must", "old;age > 70;decline at least 10%")
     rows = table(400)[["age", "debt", "income", "housing", "y"]]
+    rows = rows.assign(income=["?", *rows["income"][1:]])
     rows.assign(id=(rows["y"] == "decline") * 1000).to_csv("data.csv", index=False)
     printed = dfdl(*FIT, "--target", "Y", "--drop", "id")
     assert "up: guaranteed" in printed and "young: guaranteed" in printed and "old trained" in printed
