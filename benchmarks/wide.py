@@ -1,9 +1,7 @@
 """What rules cost with a scikit-learn transformer, and with very many labels. Run it on a quiet machine."""
 
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,6 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.relay import median_and_interval, step_times
-from benchmarks.scale import resident_mb
 from benchmarks.step_time import CLASSES, Plain, fit, mlp
 from lightning_dfdl import DomainFaithfulCallback, Never, Rule, RuleAugmentDataModule, RuleSet
 from lightning_dfdl.reporting.terminal import print_table
@@ -64,13 +61,6 @@ def with_labels(labels: int, plugin: bool, steps: int = 100, **options: Any) -> 
     return partial(fit, Plain(mlp(), 32, labels), RuleAugmentDataModule(loader, rules), callback)
 
 
-def peak_mb(labels: int, plugin: bool) -> float:
-    """Return the peak memory of a short fit. It needs a process of its own."""
-    torch.set_num_threads(1)
-    with_labels(labels, plugin, steps=10)()
-    return resident_mb("VmHWM")
-
-
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -80,12 +70,8 @@ def main() -> None:
         times = step_times(
             {"plain": with_labels(labels, False), "rules": with_labels(labels, True), "no head": headless}
         )
-        peaks = []
-        for plugin in (False, True):
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                peaks.append(pool.submit(peak_mb, labels, plugin).result())
         figures = {name: median_and_interval(times[name] / times["plain"]) for name in ("rules", "no head")}
-        table.append({"labels": labels, **figures, "peak memory added, MB": peaks[1] - peaks[0]})
+        table.append({"labels": labels, **figures})
     print_table(pd.DataFrame(table), "A step over a plain one: median of the pairs (95% interval)")
     print("An epoch with a ColumnTransformer, over a plain one:", np.round(ratios, 2))
 

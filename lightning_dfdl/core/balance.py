@@ -203,13 +203,16 @@ class Balance:
             return to_device(values, like.device, like.dtype)
 
         gradient, served, unit_of_rule = read(rules.gradient), read(rules.served), read(unit)
-        sizes, p = abs(read(like)).sum(axis=1), None if task.probabilities is None else read(task.probabilities)
+        sizes, of_rules = (xp.linalg.norm(values, 1, 1) for values in (read(like), gradient))
+        p = None if task.probabilities is None else read(task.probabilities)
         used = xp.sign(sizes)
         others = used * read(rules.unmatched)
         # In proportion to p (1 - p), an offset acts as a shift of the logits, and spares the rows that are certain.
-        room = xp.ones_like(read(like)) if p is None else p - p * p
+        room = xp.ones_like(read(like)) if p is None else 1 - p
+        room *= others[:, None]
+        room *= 1 if p is None else p
         totals = xp.stack([sizes, sizes * others, used, others]).sum(axis=1)
-        sums = xp.concatenate([totals, served @ abs(gradient).sum(axis=1), (served @ gradient).ravel(), others @ room])
+        sums = xp.concatenate([totals, served @ of_rules, (served @ gradient).ravel(), room.sum(axis=0)])
         sums = read(self._mean(tensor(sums)))
         self._balanced += 1
         recent = read(self._recent)
@@ -220,8 +223,11 @@ class Balance:
         left = left * (MOST_OFFSET * recent[0] / (abs(left).sum() + _TINY)).clip(max=1)
         most = own * MOST_SHIFT * (recent[0] if p is None else unit_of_rule) / (sums[2] + _TINY)
         shift = (-left / (by_label[3] + _TINY)).clip(-most, most)
-        offset = room * shift - p * (room @ shift)[:, None] if task.softmax else room * shift
-        return self.factors, _Pulled.apply(task.logits, tensor(others[:, None] * offset))  # type: ignore[no-untyped-call]
+        on_sum = room @ shift
+        room *= shift  # in place, since with many labels each new array is costly
+        if task.softmax:
+            room -= p * on_sum[:, None]
+        return self.factors, _Pulled.apply(task.logits, tensor(room))  # type: ignore[no-untyped-call]
 
     def _mean(self, values: Tensor) -> Tensor:
         if self.alone or not torch.distributed.is_initialized():

@@ -294,7 +294,7 @@ class RuleLoss(nn.Module):
         made, after, before, features = self.as_read(made), None, None, None
         step.read_real(task, made)
         pull = self._pull(step, task, made)
-        made = replace(made, used=None if pull is None else pull.gradient.any(dim=1))
+        made = replace(made, used=None if pull is None else torch.linalg.norm(pull.gradient, 1, 1) != 0)
         if self._measures_scale and self.scale.starting and made.labelled:
             real = flattened(on_real_rows(made))
             self.scale.note_real(at(step.real_scores(made).values, real.after), _values(real.made, task.device))

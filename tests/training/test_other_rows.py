@@ -1,5 +1,6 @@
 """Rules change the rows that they speak of, whatever the size of the loss, and read no label that it does not."""
 
+import copy
 import logging
 import re
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from lightning_dfdl import (
     DFDLError,
@@ -214,3 +215,14 @@ def test_very_many_labels_that_no_rule_names_share_one_concept():
     torch.testing.assert_close(step.terms["concept_loss"], F.cross_entropy(narrow.head(net[0](X[:4])), (y != 7).long()))
     narrow.load_state_dict(whole.state_dict())
     assert_same(narrow.head, whole.head)
+
+
+def test_a_stream_of_unknown_length_is_no_short_run():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(X[:64], Y[:64], strict=True)
+
+    module = Plain(nn.Linear(4, 2))
+    by_hand, rule_loss = copy.deepcopy(module.net), RuleLoss(FLOORS)
+    trainer(DomainFaithfulCallback(FLOORS)).fit(module, RuleAugmentDataModule(DataLoader(Stream(), 16), FLOORS))
+    assert_same(module.net, plain_loop(by_hand, RuleLoader(DataLoader(Stream(), 16), rule_loss), rule_loss))

@@ -256,10 +256,10 @@ def test_a_step_never_waits_for_the_device(device, kind, rules):
             counts.append(reads.count)
 
     there, here = kind(), kind()
-    callback = plugin(rules, hardest=2)
+    callback = plugin(rules, hardest=2, balanced=True)
     trainer(callback, Counting(), accelerator="gpu").fit(there, datamodule=RuleAugmentDataModule(loader(), rules))
     assert counts[1:] == [0] * 5 and counts[0] > 0  # the first step checks the model
-    assert fit(here, rules=rules, callback={"hardest": 2}).weights == pytest.approx(callback.weights)
+    assert fit(here, rules=rules, callback={"hardest": 2, "balanced": True}).weights == pytest.approx(callback.weights)
     assert_same(there, here, 1e-5)
 
 
