@@ -31,7 +31,7 @@ def tried(first: int, export_every: int) -> list[dict[str, object]]:
         return [{"seed": seed, "door": door, "words": words} for seed, found in each for door, words in found.items()]
 
 
-def main(sheets: int = 10_000, export_every: int = 125) -> None:
+def main(sheets: int = 10_000, export_every: int = 250) -> None:
     ledger = Ledger("five_doors")
     found = [
         row

@@ -10,6 +10,7 @@ import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from lightning_dfdl.rules.files import counterfactuals_in_words, sentence
 from lightning_dfdl.rules.matchers import fields_of
 from lightning_dfdl.tasks import recipe
 
-LABELS = ["approve", "decline", "review", "kinase", "enzyme", "warfarin", "aspirin"]
+LABELS = ["approve", "decline", "review", "kinase", "enzyme", "warfarin", "aspirin", "dose"]
 ODD = [
     *"\"'()[]{},;:|*<>=!%-+.\\\n\t\0\u201c\u201d\u2018\uff0c\u00b2\u0663\u200b\ud800\u0130",
     *("1e999", "-inf", "inf", "nan", "1,000", "0", "-1", "9" * 400, "1e-400", "9999-12-31", "0001-01-01", "2024-02-30"),
@@ -45,16 +46,16 @@ def mutated(column: str, draw: random.Random) -> str:
 
 def trial(cells: dict[str, str], folder: Path, draw: random.Random) -> str:
     (path := folder / "rules.json").write_text(json.dumps({"version": 2, "rules": [cells]}))
-    multilabel = draw.random() < 0.5
+    space: Any = draw.choice([{}, {"multilabel": True}, {"regression": True}])
     try:
-        (rule,) = rules = RuleSet.from_file(path, LABELS, multilabel=multilabel)
+        (rule,) = rules = RuleSet.from_file(path, LABELS, **space)
         sentence(rule), counterfactuals_in_words(rule)
         rules.to_file(path)
     except DFDLError:
         return "refused"
-    if RuleSet.from_file(path, LABELS, multilabel=multilabel).fingerprint != rules.fingerprint:
+    if RuleSet.from_file(path, LABELS, **space).fingerprint != rules.fingerprint:
         raise AssertionError(f"It changed on being written as {path.read_text()}")
-    record = {field: draw.choice(VALUES) for field in fields_of(rule.when) or ()}
+    record = {field: draw.choice(VALUES) for field in fields_of(rules.compiled.rules[0].when) or ()}
     try:
         rules.match(record)
         if isinstance(rule.counterfactual, Satisfy):
@@ -64,7 +65,7 @@ def trial(cells: dict[str, str], folder: Path, draw: random.Random) -> str:
     return "read"
 
 
-def main(seconds: float = 300, seed: int = 0) -> None:
+def main(seconds: float = 600, seed: int = 0) -> None:
     draw, outcomes, start = random.Random(seed), Counter[str](), time.process_time()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
