@@ -13,7 +13,7 @@ from lightning_dfdl.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md")
+PAGES_WITH_RUNNABLE_COMMANDS = ("rule-files.md", "auditing.md", "path-table.md")
 # These pages go on from the first Python block of another.
 CONTINUES = dict.fromkeys(("README.md", "training.md", "searching.md"), "path-module.md")
 CONTINUES["robust-training.md"] = "path-certificates.md"
@@ -31,7 +31,7 @@ def test_the_code_runs(page, monkeypatch):
         earlier = BLOCK.findall((ROOT / "docs" / CONTINUES[page.name]).read_text())
         exec(next(code for language, code in earlier if language == "python"), names)
     if page.name == "README.md":  # its lines go into a trainer that the reader already has
-        names["model"] = names["Lender"]()
+        names |= {"model": names["Lender"](), "table": names["tables"]["train"]}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
@@ -40,6 +40,8 @@ def test_the_code_runs(page, monkeypatch):
                 assert not app(shlex.split(line)[1:], standalone_mode=False)
     if page.name == "path-module.md":
         assert names["before"].counterfactual_adherence < 0.7 and names["after"].counterfactual_adherence > 0.98
+    if page.name == "path-table.md":
+        assert names["result"].verdicts()["verdict"][0] == "fails"
     if page.name == "path-certificates.md":
         assert names["certs"].certified_accuracy(0.25) > 0.6 and (names["answers"] == names["y"][-30:]).sum() > 24
     if page.name == "positions.md":
