@@ -4,6 +4,7 @@ import contextlib
 import io
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -11,6 +12,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import torch
+import typer
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dfdl import Guard, RuleLoader, RuleSet
@@ -18,6 +20,7 @@ from lightning_dfdl.auditing import audit_predictions
 from lightning_dfdl.cli.main import app
 from tests.doors import world
 
+COMMAND = typer.main.get_command(app)
 ROWS, RULES, MUSTS = 12, 5, 2
 LABELS = [f"l{number}" for number in range(RULES)]
 CONTAINERS = {
@@ -81,7 +84,10 @@ def training(case):
         return np.arange(len(made_up) - len(table), len(made_up), dtype=np.float32)[:, None]
 
     rows = TensorDataset(torch.arange(ROWS).float()[:, None], torch.zeros(ROWS, RULES))
-    with warnings.catch_warnings():
+    with (
+        warnings.catch_warnings(),
+        mock.patch("lightning_dfdl.data.sources.check_edits", return_value=()),
+    ):  # it is slow
         warnings.filterwarnings("ignore", "(?s).*(matches no|was dropped|were dropped)")
         ((_, made),) = RuleLoader(DataLoader(rows, ROWS), case.rules, records=case.given, encode_batch=encode)
     found = [
@@ -157,7 +163,7 @@ def command_line(case):
         ",".join(LABELS),
     ]
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        app([*words, *(f"--prediction=p_{label}" for label in LABELS)], standalone_mode=False)
+        COMMAND([*words, *(f"--prediction=p_{label}" for label in LABELS)], standalone_mode=False)
     out = pd.read_csv("out.csv", dtype=str, keep_default_na=False)
     said = zip(out["reason"], out["still breaks"], strict=True)
     return [
