@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import torch
@@ -33,7 +34,9 @@ AT_ONCE, CATEGORIES = 10_000, ["SEX", "EDUCATION", "MARRIAGE"]
 def unguarded(served: Any, table: pd.DataFrame) -> bytes:
     builder, frame = Builder(), CREDIT.compiled.conditions.frame(table[:2])
     inputs = Inputs(builder, frame)
-    return bytes(builder.model({"scores": model_part(served, frame, inputs)(inputs)}).SerializeToString())
+    scores = builder.cast(model_part(served, frame, inputs)(inputs), np.float32)
+    builder._types[scores] = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+    return bytes(builder.model({"scores": scores}).SerializeToString())
 
 
 def timed(session: Any, feeds: list[dict[str, Any]]) -> tuple[float, list[Any]]:
@@ -42,7 +45,7 @@ def timed(session: Any, feeds: list[dict[str, Any]]) -> tuple[float, list[Any]]:
     return time.process_time() - began, answers
 
 
-def main(rows: int = 1_000_000, turns: int = 5) -> None:
+def main(rows: int = 1_000_000, turns: int = 3) -> None:
     table = pd.read_csv(data_folder("credit") / "credit" / "UCI_Credit_Card.csv.gz").drop(columns="ID")
     defaulted, table = table.pop(table.columns[-1]), table.astype(dict.fromkeys(CATEGORIES, str))
     encoder = make_column_transformer((OneHotEncoder(sparse_output=False), CATEGORIES), remainder=StandardScaler()).fit(

@@ -323,7 +323,7 @@ class Records(Frame):
 
     def cells(self, field: Field) -> Cells:
         name, rows = self.name_of(field), self.records()
-        if name is None or not all(type(row) is dict for row in rows):
+        if name is None or not set(map(type, rows)) <= {dict}:
             values = []
             for place, row in enumerate(rows):
                 try:
@@ -333,7 +333,7 @@ class Records(Frame):
             return cells_of(values)
         if rows and field not in self.door.types and not any(name in row for row in rows):
             raise RuleError(f"The records have no field {name!r}. {_nearest(name, self.names)}")
-        return cells_of([row.get(name) for row in rows])
+        return cells_of(list(map(dict.get, rows, repeat(name))))
 
     def _sample(self) -> Frame:
         if isinstance(self._rows, list):

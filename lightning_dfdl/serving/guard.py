@@ -230,7 +230,7 @@ class Guard:
         failed[list(unreadable)] = True
         skipped = failed.repeat(size) if padding is None else failed.repeat(size) | padding
         matches = by_position(self._enforced, matches, inputs, given.grid)
-        demands = self.enforcer.demands(NUMPY, matches, self._cells(self.columns, records, failed, size))
+        demands = self.enforcer.demands(NUMPY, matches, self._cells(self.columns, records, unreadable, given))
         forms, (after, changed, failures) = self._enforce(given, demands, skipped, outputs)
         case = Case(self.rules, self.musts, given.grid, forms, given.values, after, matches)
         problems = case.problems(failures, self.time_limit) | unreadable if failures.any() else unreadable
@@ -254,12 +254,16 @@ class Guard:
             review=partial(case.review, self._reported, self._match_others(given, records, inputs, problems, skipped)),
         )
 
-    def _cells(self, columns: Sequence[Field], records: Any, failed: Bools, size: int) -> dict[Field, Floats]:
+    def _cells(
+        self, columns: Sequence[Field], records: Any, failed: Iterable[int], given: GivenScores
+    ) -> dict[Field, Floats]:
         """Return each line's numbers in some columns, without reading the rows that failed."""
-        found, compiled = np.full((len(columns), len(failed)), np.nan), self.rules.compiled
-        if columns and len(rows := np.flatnonzero(~failed)):
+        if not columns:
+            return {}
+        found, compiled = np.full((len(columns), given.rows), np.nan), self.rules.compiled
+        if len(rows := np.setdiff1d(np.arange(given.rows), list(failed))):
             found[:, rows] = list(compiled.cells(compiled.conditions.frame(records).take(rows), columns).values())
-        return dict(zip(columns, found.repeat(size, axis=1), strict=True))
+        return dict(zip(columns, found.repeat(math.prod(given.grid), axis=1), strict=True))
 
     def _match_others(
         self, given: GivenScores, records: Any, inputs: Any, failed: Container[int], skipped: Bools
@@ -272,7 +276,7 @@ class Guard:
             if not given.grid and (placed := [rule.name for rule in self._others if rule.where is not None]):
                 raise RuleError(f"Rule {placed[0]!r} picks positions, and the scores have none.")
             columns = columns_read(term for terms in self._reported.values() for term in terms)
-            cells = self._cells(columns, records, np.isin(np.arange(given.rows), list(problems)), math.prod(given.grid))
+            cells = self._cells(columns, records, problems, given)
             return by_position(self._others, matched, inputs, given.grid) & ~skipped[:, None], cells
         except (RuleError, SetupError) as error:
             return error
