@@ -60,7 +60,7 @@ LAW = Rule("law", Equals(1, 3), "a", SetField(3, 1.0), level="must")
 
 
 def test_a_must_that_costs_accuracy_wins_with_weights_that_meet_it():
-    result, rules, _ = searched(LAW, n_trials=2, options=CPU | {"max_epochs": 25})
+    result, rules, _ = searched(LAW, n_trials=2, options=CPU | {"max_epochs": 25}, callback_kwargs={"balanced": False})
     assert result.helped and result.winner.metric < result.baseline.metric
     assert result.winner.target_shortfall == 0 < result.baseline.target_shortfall
     assert audit(Learner.load_from_checkpoint(result.checkpoint), flagged(128, 1, 0.5), rules).adherence == 1
