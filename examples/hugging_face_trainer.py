@@ -14,7 +14,7 @@ class WithCounterfactuals(RuleLoader):
         return ({**batch, "counterfactuals": made} for batch, made in super().__iter__())
 
 
-class UpdateRules(TrainerCallback):
+class UpdateRules(TrainerCallback):  # type: ignore[misc]
     """Steps the concept head and the rules' weights with the optimizer."""
 
     def __init__(self, rule_loss: RuleLoss) -> None:
@@ -27,7 +27,7 @@ class UpdateRules(TrainerCallback):
         self.rule_loss.update(clip=args.max_grad_norm)
 
 
-class RuleTrainer(Trainer):
+class RuleTrainer(Trainer):  # type: ignore[misc]
     """Rules read each row of a collated batch, as a dict of tensors. Each needs a generator."""
 
     def __init__(self, *args: Any, rule_loss: RuleLoss, **kwargs: Any) -> None:

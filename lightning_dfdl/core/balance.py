@@ -227,7 +227,7 @@ class Balance:
         room *= shift  # in place, since with many labels each new array is costly
         if task.softmax:
             room -= p * on_sum[:, None]
-        return self.factors, _Pulled.apply(task.logits, tensor(room))  # type: ignore[no-untyped-call]
+        return self.factors, _Pulled.apply(task.logits, tensor(room))
 
     def _mean(self, values: Tensor) -> Tensor:
         if self.alone or not torch.distributed.is_initialized():

@@ -51,7 +51,8 @@ def flattened(made: RuleBatch, owners: range | None = None, every: slice = slice
     ``owners`` picks some rows, and ``every`` some of each row's positions.
     """
     if made.positions is None:
-        return Flat(made, *[np.arange(made.size)] * 3, np.zeros(made.size, dtype=np.int64))
+        every_row = np.arange(made.size)
+        return Flat(made, every_row, every_row, every_row, np.zeros(made.size, dtype=np.int64))
     layout, as_labels = made.positions.tries[0], made.positions.as_labels
     owners, size = range(made.size) if owners is None else owners, 0
     found, rows, rules, weights, targets = [], [_NONE], [_NONE], [np.zeros(0)], []

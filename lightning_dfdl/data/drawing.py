@@ -74,10 +74,8 @@ class Drawn:
 
     def part(self, rows: slice) -> "Drawn":
         """Return what was drawn for some consecutive rows."""
-        matches, (riding, weights) = (
-            self.matches,
-            (own if own is None else own[rows] for own in (self.riding, self.weights)),
-        )
+        matches, riding = self.matches, None if self.riding is None else self.riding[rows]
+        weights = None if self.weights is None else self.weights[rows]
         if matches is not None:
             inside = slice(*matches[0].searchsorted([rows.start, rows.stop]))
             matches = matches[0][inside] - rows.start, matches[1][inside]
