@@ -95,9 +95,10 @@ class ClauseSet:
         *,
         conjunction: str | None = None,
         cost: str | None = None,
+        encoding: str | None = None,
     ) -> "ClauseSet":
-        """Read a clause file, as :meth:`parse` reads text."""
-        text = read_text(path)
+        """Read a clause file, as :meth:`parse` reads text. ``encoding`` is its code page, if it is not Unicode."""
+        text = read_text(path, encoding=encoding)
         return cls._read(text, str(path), classes=classes, predicates=predicates, conjunction=conjunction, cost=cost)
 
     @classmethod

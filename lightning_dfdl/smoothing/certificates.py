@@ -49,7 +49,11 @@ class Certificates:
     @classmethod
     def read(cls, path: StrPath) -> "Certificates":
         """Read a file that ``certify`` wrote, or a log in Cohen's columns, whose ``samples`` read as -1."""
-        contents = file_format.parse(read_text(path), str(path))
+        try:
+            text = read_text(path)
+        except DataError:  # all that counts is ASCII, so it does not matter in which code page a spreadsheet saved it
+            text = read_text(path, encoding="latin-1")
+        contents = file_format.parse(text, str(path))
         if not contents.rows:
             raise DataError(f"{path} holds no finished row. Run the certification first.")
         try:

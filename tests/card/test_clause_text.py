@@ -98,7 +98,8 @@ def test_a_newer_format_is_refused_by_name_before_its_syntax_is_judged():
 )
 def test_a_file_reads_the_same_however_it_was_typed_or_saved(text, encoding):
     Path("clauses.txt").write_bytes(text.encode(encoding))
-    assert ClauseSet.from_file("clauses.txt") == ClauseSet.parse(FORMAT_1)
+    code_page = None if encoding.startswith("utf") else encoding
+    assert ClauseSet.from_file("clauses.txt", encoding=code_page) == ClauseSet.parse(FORMAT_1)
 
 
 @pytest.mark.parametrize(

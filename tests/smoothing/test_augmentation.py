@@ -88,9 +88,9 @@ def test_counterfactuals_get_noise_of_their_own(noise_first):
         def __init__(self):
             super().__init__()
             self.last = torch.nn.Linear(50, 2)
+            self.last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
 
         def training_step(self, batch):
-            seen.append(batch[0].clone())
             return self.last(batch[0]).sum()
 
         def configure_optimizers(self):
