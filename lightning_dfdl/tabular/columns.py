@@ -128,6 +128,7 @@ class _Source:
         counts = np.bincount(codes, minlength=len(values))
         commonest = [values[n] for n in np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES] if counts[n] > 1]
         named = [value for leaf in self._conditions if isinstance(leaf, OneOf) for value in leaf.values]
+        named = ["no", "yes"] if named and self._type.kind == "flag" else named  # and not all their spellings
         by_key: dict[str, Category] = {}
         for value in map(plain, [*order, *commonest, *self._domain.cells_for(tuple(named[:_MOST_CATEGORIES]))]):
             if value is not None:

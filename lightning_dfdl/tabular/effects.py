@@ -61,6 +61,7 @@ def drawn(effects: pd.DataFrame, readings: Sequence[Reading], ylabel: str) -> Fi
             axes.plot(values, lines["score"], style, label=literal(label))
         axes.set_title(literal(name)[:30] + " (days)" * (kinds[name] == "duration"), fontsize="medium")
         axes.tick_params(axis="x", labelrotation=30, labelsize="small")
+        axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     figure.supylabel(ylabel, fontsize="medium")

@@ -1,6 +1,7 @@
 """Training a ``TableModel`` until more would not help, for those who set up no Trainer."""
 
 import copy
+import logging
 from typing import Any
 
 import lightning as L
@@ -37,5 +38,10 @@ def fit_until_best(model: TableModel, train: Frame, val: Frame, epochs: int) -> 
         trainer = plain_trainer(
             max_epochs=epochs, accelerator="cpu", devices=1, num_sanity_val_steps=0, callbacks=[stopping, advancing]
         )
-        trainer.fit(model, *loaders)
+        disabled = logging.root.manager.disable
+        logging.disable(max(disabled, logging.INFO))  # those lines are for a Trainer's owner, and of the last epoch
+        try:
+            trainer.fit(model, *loaders)
+        finally:
+            logging.disable(disabled)
     return trainer

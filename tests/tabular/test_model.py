@@ -82,6 +82,12 @@ def test_tables_of_any_library_and_files_get_one_answer():
         assert model.predict_proba(other) == pytest.approx(model.predict_proba(rows))
 
 
+def test_a_flag_that_a_rule_names_has_two_values():
+    rows = table(30).assign(guarantor=["yes", "no"] * 15)
+    effects = TableModel(sheet("backed;guarantor = true;approve"), rows, target="y").effects(rows)
+    assert sorted(effects.loc[effects["column"] == "guarantor", "value"]) == ["no", "yes"]
+
+
 def test_markers_of_no_value_are_gaps():
     model = scrambled(TableModel(sheet(UP, missing=[-999, "unknown"]), table(), target="y"), 0, 0.1)
     rows = table(1).iloc[[0] * 4].assign(savings=[None, -999, "unknown", -998])
