@@ -150,8 +150,9 @@ class MonotoneNetwork(nn.Module):
         """
         squares = self.linear.square().unflatten(1, (self.members, -1)).sum(dim=2)
         by_column = squares.new_zeros(len(self.columns), self.members).index_add(0, self.columns, squares)
-        hidden = sum(own.square().sum() for own in (self.first, self.second, self.last))
-        return 20 / self.members * (5 * _LARGE * (by_column / _LARGE).log1p().sum() + hidden)
+        hidden = torch.stack([own.square().sum() for own in (self.first, self.second, self.last)]).sum()
+        size: Tensor = 20 / self.members * (5 * _LARGE * (by_column / _LARGE).log1p().sum() + hidden)
+        return size
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = self.output(self._members(inputs).mean(dim=0))
