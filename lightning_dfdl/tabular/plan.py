@@ -119,12 +119,15 @@ class Plan:
         if self.slopes:
             then = [bound for part in then for bound in as_bounds(part, self._space)]
         (terms,) = with_rules(self.rules, [replace(rule, then=then)]).compiled.terms
+        extended = {}
         for slope in self.slopes:
             alignment = Alignment(rule, terms, slope, self.rules, self._example)
             when = alignment.of(as_condition(when))
             if alignment.extended:
-                how, remark = self.how[rule.name]
-                self.how[rule.name] = how, f"{remark}, and extends it along {slope.column.name}"
+                extended[str(slope.column.name)] = True
+        if extended:
+            how, remark = self.how[rule.name]
+            self.how[rule.name] = how, f"{remark}, and extends it along {' and '.join(extended)}"
         return replace(rule, when=when, then=then)
 
     def guard(self, on_failure: Literal["raise", "abstain"]) -> Guard:

@@ -68,6 +68,6 @@ def _built_in(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _built_in(own) for name, own in value.items()}
     if isinstance(value, list | tuple | set | frozenset | np.ndarray):
-        return [_built_in(own) for own in value]
+        return (tuple if isinstance(value, tuple) else list)(map(_built_in, value))
     value = value.item() if isinstance(value, np.generic) else value
     return value if value is None or type(value) in (bool, int, float) else str(value)

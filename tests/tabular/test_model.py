@@ -145,6 +145,15 @@ def test_a_checkpoint_needs_neither_the_table_nor_this_package_s_classes():
         TableModel.load_from_checkpoint("model.ckpt")
 
 
+def test_a_regression_with_bins_keeps_its_guarantees_in_a_checkpoint():
+    bins, train = {"low": (-np.inf, 48e4), "mid": (48e4, 53e4), "high": (53e4, np.inf)}, table(labels=VALUE)
+    rules = sheet("up;;price increases with debt", "young;age < 40;never mid;must", labels=VALUE, concepts=bins)
+    fitted(TableModel(rules, train, target="y"), train, epochs=1).save_checkpoint("model.ckpt")
+    loaded = TableModel.load_from_checkpoint("model.ckpt")
+    prices = loaded.predict(train.assign(age=20))
+    assert set(loaded.guaranteed(rules)) == {"up", "young"} and ((prices < 48e4) | (prices >= 53e4)).all()
+
+
 def test_rules_that_are_code_are_given_again():
     rules = RuleSet([Rule("young", lambda row: row["age"] < 30, "decline", level="must")], TWO)
     fitted(TableModel(rules, table(), target="y"), table(), epochs=1).save_checkpoint("model.ckpt")
