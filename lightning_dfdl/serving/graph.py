@@ -182,26 +182,49 @@ def _enforced(
 
     A row that has no answer holds NaN and -1. With ``stop``, it also makes the run fail.
     """
-    ops, blamed = TorchOps(scores.device), []
-    failed = failed | ~enforcer.valid(ops, scores.double(), form)
+    ops, before = TorchOps(scores.device), scores.double()
+    failed, demands = failed | ~enforcer.valid(ops, before, form), enforcer.demands(ops, musts, cells)
+    if torch.onnx.is_in_onnx_export():  # which can pick out rows. The first comes too, so that there are some
+        suspect = enforcer.broken(ops, before, demands, form) if enforcer.always.any() else musts
+        suspect = suspect.any(dim=1) | failed if len(enforcer.owners) else failed
+        rows = torch.cat([torch.zeros(2, dtype=torch.int64), suspect.nonzero()[:, 0]])
+        found = _mended(enforcer, *(own[rows] for own in (scores, musts, demands, failed)), form)
+        others = scores, _decisions(enforcer, scores, form), torch.zeros_like(musts), failed
+        scores, decisions, blamed, failed = (
+            old.index_put((rows,), new) for old, new in zip(others, found, strict=True)
+        )
+    else:
+        scores, decisions, blamed, failed = _mended(enforcer, scores, musts, demands, failed, form)
+    if stop:
+        ones = _ones_unless(failed)
+        scores = scores * ones.to(scores.dtype)[:, None]
+        decisions = decisions * ones.to(decisions.dtype).reshape(-1, *[1] * (decisions.ndim - 1))
+    return scores, decisions, list(blamed.unbind(dim=1)), failed
+
+
+def _mended(
+    enforcer: Enforcer, scores: Tensor, musts: Tensor, demands: Tensor, failed: Tensor, form: Form
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ops, blamed = TorchOps(scores.device), musts
     scores = torch.where(failed[:, None], 0.0, scores)
     if len(enforcer.owners):
-        before, matches = scores.double(), enforcer.demands(ops, musts, cells)
-        breaks = enforcer.broken(ops, before, matches, form).any(dim=1, keepdim=True)
-        scores = torch.where(breaks, enforcer.nearest(ops, before, matches, form).to(scores.dtype), scores)
+        before = scores.double()
+        breaks = enforcer.broken(ops, before, demands, form).any(dim=1, keepdim=True)
+        scores = torch.where(breaks, enforcer.nearest(ops, before, demands, form).to(scores.dtype), scores)
         failed = failed | ~enforcer.valid(ops, scores.double(), form)
         scores = torch.where(failed[:, None], 0.0, scores)
-        failed = failed | enforcer.broken(ops, scores.double(), matches, form).any(dim=1)
-        checks = enforcer.blamed(ops, before, scores.double(), matches, form) & breaks
-        by_must = ops.lift(torch.zeros_like(musts, dtype=torch.float32), enforcer.owners, checks.float())
-        blamed = list((by_must > 0).unbind(dim=1))
-    if stop:
-        scores = scores * _ones_unless(failed).to(scores.dtype)[:, None]
-    decisions = enforcer.decisions(ops, scores.double(), form)
-    scores = torch.where(failed[:, None], torch.nan, scores)
-    if enforcer.space.regression:
-        return scores, enforcer.decisions(ops, scores, form), blamed, failed
-    return scores, torch.where(failed[:, None] if decisions.ndim > 1 else failed, -1, decisions.long()), blamed, failed
+        failed = failed | enforcer.broken(ops, scores.double(), demands, form).any(dim=1)
+        checks = enforcer.blamed(ops, before, scores.double(), demands, form) & breaks
+        blamed = ops.lift(torch.zeros_like(musts, dtype=torch.float32), enforcer.owners, checks.float()) > 0
+    decisions = _decisions(enforcer, scores, form)
+    lost = failed[:, None] if decisions.ndim > 1 else failed
+    decisions = torch.where(lost, torch.nan if enforcer.space.regression else -1, decisions)
+    return torch.where(failed[:, None], torch.nan, scores), decisions, blamed, failed
+
+
+def _decisions(enforcer: Enforcer, scores: Tensor, form: Form) -> Tensor:
+    found: Tensor = enforcer.decisions(TorchOps(scores.device), scores.double(), form)
+    return found.to(scores.dtype if enforcer.space.regression else torch.int64)
 
 
 def _ones_unless(failed: Tensor) -> Tensor:

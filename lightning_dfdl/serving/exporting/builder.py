@@ -31,17 +31,19 @@ def traced(function: Callable[..., Any], examples: Sequence[Tensor], owner: obje
     """Return the graph of a function of tensors, which takes any number of rows. ``owner`` holds its weights."""
     rows = torch.export.Dim("rows", min=2)  # torch 2.9 asks it. The file takes 1 too
     examples = tuple(torch.cat([own[:1]] * 3) for own in examples)
-    logger = logging.getLogger("torch.onnx")
-    level, module = logger.level, _Calling(function, owner)
+    levels = {(logger := logging.getLogger(name)): logger.level for name in ("torch.onnx", "onnx_ir")}
+    module = _Calling(function, owner)
     try:
-        logger.setLevel(logging.ERROR)  # it lists the libraries that are not installed
+        for logger in levels:  # they remark on libraries that are not installed, and on their own attributes
+            logger.setLevel(logging.ERROR)
         with evaluating(module), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             shapes = (tuple({0: rows} for _ in examples),)
             options = {"dynamo": True, "verbose": False, "opset_version": OPSETS[""], **names}
             return torch.onnx.export(module, examples, dynamic_shapes=shapes, **options).model_proto  # type: ignore[union-attr]
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def without_notes(message: Proto) -> Proto:
