@@ -28,7 +28,7 @@ from lightning_dfdl.tasks.words.predictors import MLP
 
 SIGMA, N = 1.0, 1000
 WAYS = (
-    *("main predictor", "the default", "a copy of it", "a new word network", "a letter network"),
+    *("main predictor", "the default", "a copy of it", "a letter network"),
     *("the default, 30% unknown", "a letter network, 30% unknown", "the default, rotated", "a copy of it, rotated"),
 )
 
@@ -77,8 +77,6 @@ def measured(way: str, seed: int, out: Path) -> list[dict[str, Any]]:
         network: Callable[[int], nn.Module] | None = None
         if way.startswith("a copy"):
             network = partial(with_new_last_layer, model, len(words.words))
-        elif way == "a new word network":
-            network = partial(MLP, words.train.images, width=256, weight_decay=0)
         elif way.startswith("a letter network"):
             network = partial(LetterReader, words, columns)
         L.seed_everything(seed, verbose=False)
