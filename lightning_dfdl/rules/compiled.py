@@ -140,7 +140,7 @@ class CompiledRules:
         unsettled = standing[:, [box is None for box in self._boxes]].any(axis=1)
         if unsettled.all() or len(standing) < standing.any(axis=0).sum():  # so few rows are quicker one by one
             return standing, np.ones(len(standing), dtype=bool)
-        held = np.repeat([box_of(self.space, ())], len(standing), axis=0)  # type: ignore[arg-type]
+        held = np.repeat([box_of(self.space, ())], len(standing), axis=0)
         for rank in sorted(set(self.ranks)):
             stronger = held.copy()
             for number in np.flatnonzero(standing.any(axis=0) & (np.array(self.ranks) == rank)).tolist():
@@ -152,7 +152,7 @@ class CompiledRules:
                     held[rows] = np.maximum(held[rows], box)
             if rank == MUST or rank < max(self.ranks):  # musts that conflict, or shoulds that do so above a hint
                 unsettled |= ~have_a_winner(held)
-        return standing, unsettled
+        return standing, np.asarray(unsettled)
 
     @cached_property
     def _intervals(self) -> Floats | None:

@@ -188,7 +188,7 @@ def _enforced(
         suspect = enforcer.broken(ops, before, demands, form) if enforcer.always.any() else musts
         suspect = suspect.any(dim=1) | failed if len(enforcer.owners) else failed
         rows = torch.cat([torch.zeros(2, dtype=torch.int64), suspect.nonzero()[:, 0]])
-        found = _mended(enforcer, *(own[rows] for own in (scores, musts, demands, failed)), form)
+        found = _mended(enforcer, scores[rows], musts[rows], demands[rows], failed[rows], form)
         others = scores, _decisions(enforcer, scores, form), torch.zeros_like(musts), failed
         scores, decisions, blamed, failed = (
             old.index_put((rows,), new) for old, new in zip(others, found, strict=True)

@@ -17,6 +17,7 @@ from lightning_dfdl._launching import requeuing
 from lightning_dfdl.core.loss import check_weight
 from lightning_dfdl.drawing.probing import named
 from lightning_dfdl.errors import DFDLWarning, SetupError
+from lightning_dfdl.migrations.studies import was_balanced
 from lightning_dfdl.reporting.terminal import printable
 from lightning_dfdl.rules.fingerprint import digest
 from lightning_dfdl.rules.ruleset import RuleSet, check_rules, without
@@ -126,6 +127,7 @@ def search(
     identity: dict[str, Any] = {"rules": rules.fingerprint, "seeds": seeds, "params": sorted(params or {})}
     identity |= {"on": callback_kwargs.get("on", "both"), "mix": float(augmenter.mix), "schedule": digest(schedule)}
     identity |= {name: trainer_kwargs.get(name) for name in ("max_epochs", "max_steps")}
+    identity["balanced"] = bool(callback_kwargs.get("balanced", True))
     if left_out:
         identity["rules"] = without(rules, left_out).fingerprint
     studies: list[SharedStudy] = []  # rank 0 alone has one
@@ -143,6 +145,7 @@ def search(
 
     with _quiet_optuna(), ranks.waiting_freely(), nullcontext() if in_memory(storage) else requeuing(hardware):
         folder = ranks.agreed(open_shared)
+        callback_kwargs.setdefault("balanced", ranks.agreed(lambda: was_balanced(studies[0].study.user_attrs[KEY])))
         try:
             while (plan := ranks.agreed(lambda: studies[0].next(n_trials))) is not None:
                 outcome, notes = trials.run(plan, lambda metric, step: studies[0].should_prune(metric, step))

@@ -108,7 +108,7 @@ class SharedStudy:
             raise DataError(f"The study in {storage} was not made by this search. {_REMEDY}")
         check_version(theirs.get("version"), VERSION, f"The study in {storage}")
         for name in ours:
-            if theirs.get(name) != ours[name]:
+            if theirs.get(name) != ours[name] and (name != "balanced" or name in theirs):  # see was_balanced
                 what = "other rules" if name == "rules" else f"{name}={theirs.get(name)!r}, not {ours[name]!r}"
                 raise DataError(f"The study in {storage} was made with {what}. {_REMEDY}")
 

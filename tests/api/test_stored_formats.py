@@ -60,6 +60,14 @@ def test_a_study_resumes():
     assert trials.metric[:2].tolist() == pytest.approx([-0.36, -0.16])
 
 
+@pytest.mark.filterwarnings("ignore:The rules did not help")
+def test_a_study_keeps_the_loss_that_it_began_with():
+    shutil.copy(STORED / "study-1.db", "old.db")
+    assert [run(n_trials=2, storage=name).callback._loss.balanced for name in ("old.db", "new.db")] == [False, True]
+    with pytest.raises(DFDLError, match="balanced=True, not False"):
+        run(n_trials=2, storage="new.db", callback_kwargs={"balanced": False})
+
+
 def test_clauses_and_a_reasoner():
     s = torch.tensor([[0.9, 0.25]])
     for reasoner in (

@@ -70,7 +70,7 @@ def rules_of_rows(
     entries: list[dict[str, str]], labels: Sequence[str], concepts: Mapping[str, Any], *, regression: bool
 ) -> list[Rule]:
     """Undo ``rows_of_rules``, for rules about one label or one value."""
-    sheet = from_entries("The stored sheet", entries, VERSION)
+    sheet = from_entries(name := "The stored sheet", entries, VERSION)
     rules = rows.read_rows(sheet, Labels(labels, concepts, multilabel=False, regression=regression), None)
-    RuleFile(sheet.path, VERSION, rules, sheet.problems).checked()
+    RuleFile(name, VERSION, rules, sheet.problems).checked()
     return rules
