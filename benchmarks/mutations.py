@@ -24,6 +24,7 @@ from lightning_dfdl import RuleSet, audit
 from lightning_dfdl.tasks import recipe
 
 KINDS = ("branch", "category", "common value", "far end", "dip", "off by one")
+UNSEEN = ("branch", "far end", "off by one")  # no audited row shows these, so only counterfactuals can
 HOUSING, ROWS, GATE, LEAST_SHARE, AT_ONCE = ["own", "mortgage", "rent", "free"], 1_000, 0.95, 0.1, 50
 Columns = dict[str, Any]
 Where = Callable[[Columns], Any]
@@ -124,7 +125,8 @@ def trial(seed: int, loader: bool, folder: Path) -> dict[str, Any]:
     sheet = {"when": [when, ""], "then": [then, "decline increases with debt"], "level": "must"}
     pd.DataFrame(sheet).to_csv(folder / "rules.csv", index=False)
     rules = RuleSet.from_file(folder / "rules.csv", ["approve", "decline"], outputs="logits")
-    table = population(2 * ROWS, rng).query("age >= 18 and (amount < 20000 or savings < 0.3)")[:ROWS]
+    table = population(4 * ROWS, rng).query("age >= 18 and (amount < 20000 or savings < 0.3)")
+    table = (table[~breach(dict(table))] if kind in UNSEEN else table)[:ROWS]
     samples: Any = [(row, -1) for row in table.to_dict("records")]
     data = DataLoader(samples, 1_000) if loader else table
     failed = [

@@ -111,3 +111,11 @@ def test_an_ordered_column_keeps_its_own_order_in_every_library(kind):
             lambda x, s=sign: np.array([s * order.index(str(own)) - 0.5 for own in x["grade"]]), table, rules
         )
         assert result.counterfactual_adherence == (sign > 0)
+
+
+@pytest.mark.parametrize(
+    ("when", "words"), [("age / (2 * 0) > 4", "divides by zero"), (f"age = {'9' * 400}", "300 digits")]
+)
+def test_a_number_that_cannot_be_computed_is_refused(when, words):
+    with pytest.raises(DFDLError, match=words):
+        matches(workbook([["when", "then"], [when, "decline"]]))

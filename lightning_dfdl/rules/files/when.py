@@ -160,6 +160,8 @@ class WhenReader:
 
     def _value(self, word: Word) -> str:
         """Return a value as text, which keeps a code whole. Only what cannot be a code is read as a number first."""
+        if re.search(r"\d{301}", word.text):
+            raise WordError("It has more than the limit of 300 digits. Shorten it.", word.place)
         if word.numeric and re.fullmatch(r"[+-]?\d+,\d+", word.typed) and not words.GROUPED.fullmatch(word.typed):
             if not self._comma:
                 remedy = f"Write {word.typed.replace(',', '.')}, or list several values after `in`."

@@ -117,6 +117,8 @@ class Operation(Expression):
             values, error = left + right if self.op == "+" else left - right, of_left + of_right
         elif self.op == "*":
             values, error = left * right, abs(left) * of_right + abs(right) * of_left
+        elif isinstance(right, int | float) and not right:
+            raise RuleError("It divides by zero in every row. Correct the divisor.")
         else:
             values = left / right + constant(0.0) / right  # the second is NaN where the divisor is 0
             error = (of_left + abs(values) * of_right) / abs(right)
