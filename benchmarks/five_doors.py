@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ def tried(first: int, export_every: int) -> list[dict[str, object]]:
 
 
 def main(sheets: int = 10_000, export_every: int = 250) -> None:
+    warnings.simplefilter("ignore")
     ledger = Ledger("five_doors")
     found = [
         row

@@ -118,6 +118,7 @@ def test_every_example_in_the_starters_help_is_valid():
 
     labels = ["approve", "decline", "review", "kinase", "enzyme", "warfarin", "aspirin"]
     for column, example, _ in HELP[1:]:
+        example = "yes" if column == "enabled" else example
         paired = (column == "then" and example.startswith("unchanged")) or example.endswith("increases")
         cells = {"when": "text contains a", "then": "decline", "counterfactual": "insert" * paired, column: example}
         space = (
@@ -143,7 +144,7 @@ def test_the_loans_sheet_from_check_to_report(dfdl):
     shown = dfdl("rules", "preview", sheet, *rows)
     assert "long loans duration: 6 duration: 60 decline increases" in shown and "fairness sex: M sex: F" in shown
     text(
-        "from examples.loans.model import trained\nplain, ruled = lambda: trained(0, 2), lambda: trained(0.2, 12)",
+        "from examples.loans.model import trained\nplain, ruled = lambda: trained(0, 2), lambda: trained(0.2)",
         "short.py",
     )
     dfdl("audit", sheet, *rows, "--model", "short:plain", "--save", "before.json")
