@@ -34,7 +34,7 @@ class Lender(L.LightningModule):
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=0.005)
+        return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
 def trained(alpha: float, epochs: int = 30) -> Callable[[list[Any]], Any]:
@@ -45,7 +45,7 @@ def trained(alpha: float, epochs: int = 30) -> Callable[[list[Any]], Any]:
     numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
     encoder = make_column_transformer((numbers, NUMBERS), (OneHotEncoder(), CATEGORIES), sparse_threshold=0)
     inputs = torch.tensor(encoder.fit_transform(loans)).float()
-    model, loader = Lender(inputs.shape[1]), DataLoader(TensorDataset(inputs, labels), 64, shuffle=True)
+    model, loader = Lender(inputs.shape[1]), DataLoader(TensorDataset(inputs, labels), 32, shuffle=True)
     quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     quiet["enable_model_summary"] = False
 
