@@ -10,6 +10,7 @@ from lightning_dfdl.frames import Door, Field, Frame, stacked
 from lightning_dfdl.rules.draws import Draws
 from lightning_dfdl.rules.generators import BuiltIn, Domains, Edit
 from lightning_dfdl.rules.matchers import as_condition, fields_of, leaves, uses_of
+from lightning_dfdl.rules.predictions import Bools, Ints
 from lightning_dfdl.rules.regions import Plan, branches_of
 
 
@@ -68,9 +69,15 @@ class Satisfier:
         if len(self.drawn) < 2:
             return self.drawn[0](frame, draws) if self.drawn else Edit(frame, np.zeros(len(frame), dtype=bool))
         chosen = (draws.uniform() * len(self.drawn)).astype(np.intp)
-        groups = {place: np.flatnonzero(chosen == place) for place in np.unique(chosen).tolist()}
-        edits = [self.drawn[place](frame.take(rows), draws.take(rows)) for place, rows in groups.items()]
-        order = np.argsort(np.concatenate(list(groups.values())))
-        return Edit(
-            stacked([own.frame for own in edits]).take(order), np.concatenate([own.made for own in edits])[order]
-        )
+        pending, parts = np.arange(len(frame)), list[tuple[Ints, Frame, Bools]]()
+        for turn in range(len(self.drawn)):  # a row that cannot be made to meet its branch tries the next
+            places, failed = (chosen[pending] + turn) % len(self.drawn), [pending[:0]]
+            for place in np.unique(places).tolist():
+                edit = self.drawn[place](frame.take(rows := pending[places == place]), draws.take(rows))
+                kept = np.flatnonzero(edit.made | (turn == len(self.drawn) - 1))
+                parts += [(rows[kept], edit.frame.take(kept), edit.made[kept])] if len(kept) else []
+                failed.append(np.delete(rows, kept))
+            pending = np.concatenate(failed)
+        numbers, frames, made = zip(*parts, strict=True)
+        order = np.argsort(np.concatenate(numbers))
+        return Edit(stacked(frames).take(order), np.concatenate(made)[order])

@@ -29,6 +29,10 @@ def test_what_it_makes_satisfies_the_condition(condition, record):
     assert repr(record) == before
 
 
+def test_a_row_that_cannot_meet_one_branch_takes_another():
+    assert all(new["b"] > new["a"] for new in made("b > a or b > -2 and b < a", {"a": -3, "b": -2}, 20))
+
+
 @pytest.mark.parametrize(
     ("cell", "old", "new"),
     [

@@ -43,7 +43,8 @@ def restored():
         undo = switches._undo.pop_all()
     with undo:
         yield
-        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+        if read("cuda.matmul.allow_fp16_accumulation"):  # torch 2.6 has no such switch
+            torch.backends.cuda.matmul.allow_fp16_accumulation = False
 
 
 def read(name):
