@@ -187,7 +187,7 @@ def _enforced(
     if torch.onnx.is_in_onnx_export():  # which can pick out rows. The first comes too, so that there are some
         suspect = enforcer.broken(ops, before, demands, form) if enforcer.always.any() else musts
         suspect = suspect.any(dim=1) | failed if len(enforcer.owners) else failed
-        rows = torch.cat([torch.zeros(2, dtype=torch.int64), suspect.nonzero()[:, 0]])
+        rows = torch.cat([suspect.new_zeros(2, dtype=torch.int64), suspect.nonzero()[:, 0]])
         found = _mended(enforcer, scores[rows], musts[rows], demands[rows], failed[rows], form)
         others = scores, _decisions(enforcer, scores, form), torch.zeros_like(musts), failed
         scores, decisions, blamed, failed = (
