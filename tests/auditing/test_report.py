@@ -53,7 +53,7 @@ def test_the_page_shows_before_and_after_as_text_and_loads_nothing(page):
     assert page.title() == "Rule audit"
     assert page.locator("script, b, i").count() == 0
     first, idle = (row.locator("th, td").all_inner_texts() for row in page.locator("#rules tbody tr").all())
-    assert first[0] == f"{NAME}\n{SOURCE}"
+    assert first[0] == f"{NAME}\nthe input contains prize\n{SOURCE}"
     assert [cell.split("\n")[0] for cell in first[2:5]] == ["100.0%", "0.0%", "50.0%"]
     assert idle[2:] == ["no data"] * 5
     assert page.locator("#overall tbody tr").first.inner_text().split() == ["accuracy", "33.3%", "66.7%"]
