@@ -6,7 +6,7 @@ from lightning_dfdl.serving.matching import Matching
 from tests.doors.doors import disagreements
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 9511, 9811])  # two draw at an edge in single precision
 def test_every_door_agrees_with_the_reference(seed):
     assert not disagreements(seed)
 

@@ -185,9 +185,15 @@ def meant(name, cell):
 
 
 def rounded(row):
-    """Yield a made-up row, and it with amounts as they would be typed: one at an edge may be 2.8000000000000003."""
+    """Yield a made-up row, and the rows that it may stand for. A row of short decimals stands only for itself.
+
+    An amount at an edge may be 2.8000000000000003 for a typed 2.8, and single precision cannot hold most edges at all.
+    """
 
     def typed(value):
         return {value, *(value and Fraction(f"{float(value):.{digits}g}") for digits in (14, 6))}
 
-    return ({**row, "amount": amount, "income": own} for amount in typed(row["amount"]) for own in typed(row["income"]))
+    amounts, incomes = typed(row["amount"]), typed(row["income"])
+    if row["amount"] and len(amounts) + len(incomes) > 2:
+        amounts |= {row["amount"] * (1 + Fraction(sign, 2**23)) for sign in (-1, 1)}
+    return ({**row, "amount": amount, "income": own} for amount in amounts for own in incomes)
