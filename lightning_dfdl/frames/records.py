@@ -74,6 +74,8 @@ def as_array(values: Any) -> Any:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.float() if str(values.dtype).endswith("bfloat16") else values
+    elif isinstance(values, np.ma.MaskedArray) and values.mask.any():  # asarray would show what the mask hides
+        return np.where(values.mask, np.nan if values.dtype.kind in "biuf" else np.array(None), values.data)
     return np.asarray(values)
 
 

@@ -147,7 +147,7 @@ def _cells(column: Any) -> Cells:
     if isinstance(column, list | tuple):
         return cells_of(column)
     if isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind in "biuf":
-        return np.asarray(getattr(column, "values", column))  # narwhals would take longer than a row's whole guard
+        return np.asarray(as_array(getattr(column, "values", column)))  # narwhals takes longer than a row's guard
     series = nw.from_native(column, series_only=True, pass_through=True)
     if not isinstance(series, nw.Series):
         return np.asarray(as_array(column))

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lightning_dfdl.errors import DataError
-from lightning_dfdl.frames.cells import plain
-from lightning_dfdl.rules.predictions import Floats
+from lightning_dfdl.frames.cells import FLAGS, plain
+from lightning_dfdl.rules.predictions import Floats, shows_logits
 from lightning_dfdl.rules.space import OutputSpace
 from lightning_dfdl.tables.sheet import key
 
@@ -121,9 +122,31 @@ def labels_of_classes(classes: Sequence[object], space: OutputSpace) -> list[int
         places = {spelt(label): place for place, label in enumerate(space.atoms)}
         if len(places) == len(space.atoms) and places.keys() >= set(map(spelt, names)):
             return [places[spelt(name)] for name in names]
-    if all(own in range(len(space.atoms)) for own in values) and not any(map(str.isdecimal, space.atoms)):
+    yes_first = isinstance(values[0], bool) and FLAGS.get(key(space.atoms[0]))  # True is 1, but it also means yes
+    if all(own in range(len(space.atoms)) for own in values) and not (
+        yes_first or any(map(str.isdecimal, space.atoms))
+    ):
         return [int(own) for own in values]
     raise DataError(
         f"The model's classes are {values[:12]}, and the labels are {list(space.atoms[:12])}. "
         "Give the classes' own names as the labels, or fit the model on the labels' positions, from 0."
     )
+
+
+def check_decisions(predicted: ArrayLike, values: Floats, space: OutputSpace) -> None:
+    """Refuse a model whose own labels are neither its likeliest ones, nor those at the rules' threshold."""
+    own = np.ravel(predicted)
+    if not space.single or len(own) != len(values) or (own.dtype.kind == "f" and (own % 1).any()):
+        return
+    classes, places = np.unique(own, return_inverse=True)
+    rows, labels = np.arange(len(own)), np.array(labels_of_classes(list(classes), space), dtype=np.intp)[places]
+    said = space.predictions(values.astype(np.float64), logits=shows_logits(values))
+    if (wrong := ~said.on[rows, labels] & (said.scores[rows, labels] < said.scores.max(axis=1))).any():
+        row = int(wrong.argmax())
+        scores = dict(zip(space.atoms, said.scores[row].round(4).tolist(), strict=True))
+        raise DataError(
+            f"The model predicts {space.atoms[labels[row]]!r} where its scores read {scores}, so the rules would judge "
+            "other decisions than it makes. List the labels in the order of its scores. If it has a threshold of its "
+            "own, give the RuleSet that threshold=, above which the second label is predicted. To go by the scores "
+            "alone, pass a function that returns them."
+        )

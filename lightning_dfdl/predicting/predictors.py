@@ -7,21 +7,21 @@ from functools import partial
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
-import narwhals as nw
 import numpy as np
 import torch
 from torch import nn
 
 from lightning_dfdl._files import StrPath, read_bytes
 from lightning_dfdl.core.outputs import OutputReader, scores_in
-from lightning_dfdl.errors import DataError, SetupError, require, suggest
+from lightning_dfdl.errors import DataError, SetupError, require
 from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.frames.frame import Table
 from lightning_dfdl.frames.records import as_array, copied
 from lightning_dfdl.predicting.columns import METADATA, as_input, as_model_cells, as_number_cells, fed_to
-from lightning_dfdl.predicting.encoding import encoded
+from lightning_dfdl.predicting.encoding import as_rows_of, encoded, transformed_by
+from lightning_dfdl.predicting.fitted import as_fitted, gives_probabilities, predicts_the_likeliest
 from lightning_dfdl.predicting.given import of_labels, unnamed
-from lightning_dfdl.predicting.names import ScoreColumns, labels_of_classes, names_a_label
+from lightning_dfdl.predicting.names import ScoreColumns, check_decisions, labels_of_classes, names_a_label
 from lightning_dfdl.rules.predictions import Floats, Predictions, shows_logits
 from lightning_dfdl.rules.ruleset import RuleSet
 from lightning_dfdl.rules.space import OutputSpace
@@ -67,31 +67,15 @@ def evaluating(model: object) -> Iterator[None]:
             module.training = training
 
 
-def as_fitted(fitted: object, frame: Frame) -> Any:
-    """Return rows as scikit-learn takes them: in pandas, with the columns that it was fitted on."""
-    table = frame.native()
-    if hasattr(table, "columns") and not hasattr(table, "iloc"):
-        table = nw.from_native(table, eager_only=True).to_pandas()
-    if (names := getattr(fitted, "feature_names_in_", None)) is None or not hasattr(table, "iloc"):
-        return table
-    if absent := [name for name in names if name not in table.columns]:
-        if absent[0] == "Column_0":  # LightGBM's name for the first column of an array
-            return table
-        first = fitted.steps[0][1] if hasattr(fitted, "steps") else fitted
-        if hasattr(first, "transformers_"):  # a ColumnTransformer needs no column that it drops, such as the target
-            return table
-        raise DataError(
-            f"The model was fitted on a column {absent[0]!r}, which the table lacks. "
-            f"{suggest(absent[0], table.columns)}"
-        )
-    return table[list(names)]
+def _taken_by(encoder: Any, frame: Frame) -> Any:
+    return as_fitted(encoder, frame) if hasattr(encoder, "transform") else frame.native()
 
 
 def encoded_rows(encoder: Any, frame: Frame) -> Any:
     """Return the model inputs of some rows, by a fitted transformer or a function of a table."""
     if getattr(encoder, "reads_frames", False):
         return encoder(frame)
-    return encoded(encoder, as_fitted(encoder, frame) if hasattr(encoder, "transform") else frame.native(), len(frame))
+    return encoded(encoder, _taken_by(encoder, frame), len(frame))
 
 
 class Predictor:
@@ -237,22 +221,26 @@ class _OfColumns(Predictor):
 class Estimator(Predictor):
     """Anything with scikit-learn's ``predict_proba`` or ``predict``, and the boosters of XGBoost and LightGBM."""
 
+    def __init__(self, model: Any, space: OutputSpace, encoder: Any = None) -> None:
+        super().__init__(model, space, encoder)
+        if hasattr(model, "dump_model") and not space.regression and gives_probabilities(model):
+            self.reader.saw(probabilities=True)
+
     def inputs(self, frame: Frame) -> Any:
-        if self.encoder is not None:
-            return super().inputs(frame)
-        table = as_fitted(self.model, frame)
-        names = getattr(self.model, "feature_names", None) or getattr(self.model, "feature_name", list)()  # a booster's
-        return table[names] if names and hasattr(table, "iloc") and set(names) <= set(table.columns) else table
+        """A transformer's output stays as it is: XGBoost takes what a sparse matrix leaves out for gaps."""
+        if self.encoder is None:
+            return as_fitted(self.model, frame)
+        return transformed_by(self.encoder, _taken_by(self.encoder, frame))
 
     def seen(self, frame: Frame) -> Sequence[Any]:
         inputs = self.inputs(frame)
         if len(getattr(self.model, "steps", ())) > 1:
-            return list(encoded(self.model[:-1], inputs, len(frame)))
-        return list(inputs.to_numpy(object)) if hasattr(inputs, "iloc") else list(inputs)
+            inputs = transformed_by(self.model[:-1], inputs)
+        return list(as_rows_of(inputs, len(frame)))
 
     def _call(self, inputs: Any) -> Any:
         model = self.model
-        if hasattr(model, "dump_model"):  # a booster, which shows nothing of its objective
+        if hasattr(model, "dump_model"):  # a booster
             return np.asarray(getattr(model, "inplace_predict", model.predict)(inputs), dtype=np.float64)
         if self.space.regression:
             return np.asarray(model.predict(inputs), dtype=np.float64)
@@ -266,9 +254,15 @@ class Estimator(Predictor):
     def outputs(self, frame: Frame) -> Outputs:
         if self.space.regression or not hasattr(self.model, "predict_proba"):
             return super().outputs(frame)
-        values = self.model.predict_proba(self.inputs(frame))
-        values = np.column_stack([own[:, -1] for own in values]) if isinstance(values, list) else np.asarray(values)
-        return Outputs(by_classes(values, getattr(self.model, "classes_", None), self.space), "probabilities")
+        inputs, classes = self.inputs(frame), getattr(self.model, "classes_", None)
+        values = self.model.predict_proba(inputs)
+        if isinstance(values, list):  # one for each label, with a single column where training showed only one class
+            last = [bool(own[-1]) for own in classes] if classes is not None else True
+            values = np.column_stack([own[:, -1] for own in values]) * last
+        values = by_classes(np.asarray(values), classes, self.space)
+        if hasattr(self.model, "predict") and not predicts_the_likeliest(self.model):
+            check_decisions(self.model.predict(inputs), values, self.space)
+        return Outputs(values, "probabilities")
 
 
 def by_classes(values: Floats, classes: Sequence[object] | None, space: OutputSpace) -> Floats:
@@ -325,7 +319,9 @@ class _Onnx(Predictor):
         scores = next((own for own in returned if isinstance(own, list) or own.dtype.kind == "f"), returned[0])
         if isinstance(scores, list):  # skl2onnx gives a dict of probabilities for each row
             self.reader.saw(probabilities=True)
-            return by_classes(np.array([list(row.values()) for row in scores]), list(scores[0]), self.space)
+            scores = by_classes(np.array([list(row.values()) for row in scores]), list(scores[0]), self.space)
+        if self.model.get_outputs()[0].name in ("label", "output_label") and scores is not returned[0]:
+            check_decisions(returned[0], scores.reshape(len(scores), -1), self.space)
         if self._facts and not self.space.regression:
             self.reader.saw(probabilities=self._facts["outputs"] == "probabilities")
             values, labels = scores.reshape(len(scores), -1), self._facts["labels"]

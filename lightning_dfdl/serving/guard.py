@@ -188,7 +188,11 @@ class Guard:
         if is_estimator(model):
             from lightning_dfdl.serving.estimator import GuardedClassifier, GuardedRegressor
 
-            served = (GuardedRegressor if self.space.regression else GuardedClassifier)(self, model, scaler)
+            if categories:
+                raise SetupError(
+                    "categories= is for tensors. Give an estimator the raw table, and its encoder as scaler=."
+                )
+            served = (GuardedRegressor if self.space.regression else GuardedClassifier)(self, model, scaler, fields)
             _ = served.served  # which refuses what cannot work
             return served
         return GuardedModel(self, model, fields, scaler, categories, decisions)

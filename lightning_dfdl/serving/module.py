@@ -66,7 +66,7 @@ class GuardedModel(nn.Module):
         self.training = getattr(model, "training", False)
         if hasattr(scaler, "transform") and not callable(scaler):
             self.transformer, scaler = scaler, Scaling.of(scaler)
-        self.scaler, self.layout = scaler, Layout(_fields_for(self.transformer, fields), categories)
+        self.scaler, self.layout = scaler, Layout(fields_for(self.transformer, fields), categories)
         self.kind: Any = None
         self._watched = False
         _ = self.averaging, self.predictor  # which refuse what cannot work
@@ -300,10 +300,11 @@ def _varies(module: nn.Module) -> bool:
     )
 
 
-def _fields_for(scaler: Any, fields: Sequence[Any] | None) -> Sequence[Any] | None:
+def fields_for(scaler: Any, fields: Sequence[Any] | None) -> Sequence[Any] | None:
+    """Return the names of the inputs' columns, and refuse others than those that it was fitted on."""
     fitted = getattr(scaler, "feature_names_in_", None)
     if fitted is not None and fields is not None and list(fitted) != list(fields):
         raise SetupError(
-            f"The scaler was fitted on the columns {list(fitted)}, and fields= differs. Leave fields= out."
+            f"{type(scaler).__name__} was fitted on {list(fitted)}, and fields= differs. Leave fields= out."
         )
     return fields if fitted is None else list(fitted)

@@ -124,6 +124,14 @@ def test_a_missing_value_never_gives_a_quiet_answer(when, record):
     assert np.isnan(decided.scores[1]).all() and list(decided.problems) == [1]
 
 
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_masked_value_is_missing(by_name):
+    ages = np.ma.array([16, 40], mask=[False, True])
+    rule = must("minors", Never("approve"), Between(high=17, field="age" if by_name else 0))
+    decided = guard(rule, on_failure="abstain").apply(EAGER, {"age": ages} if by_name else ages[:, None])
+    assert decided.predictions.tolist() == [1, -1]
+
+
 def test_a_rule_may_say_what_holds_where_a_value_is_missing():
     decided = guard(must("minors", Never("approve"), MINOR | Missing("age"))).apply(EAGER, [{"age": None}, {"age": 40}])
     assert decided.predictions.tolist() == [1, 0]

@@ -207,3 +207,16 @@ def test_a_file_that_would_differ_or_lack_a_must_is_not_written(rules, monkeypat
     with pytest.raises(DFDLError, match="otherwise than Python"):
         Guard(rules).wrap(fitted("Pipeline")[0]).to_onnx("x.onnx", table)
     assert not Path("x.onnx").exists()
+
+
+def test_the_file_reads_the_days_of_the_calendar_and_no_others():
+    Path("rules.csv").write_text("when,then,level\ndue > 2024-02-29,never approve,must\n")
+    model = make_pipeline(make_column_transformer(("passthrough", ["age"])), LogisticRegression())
+    table = loans()[0][["age", "due"]]
+    served = Guard(RuleSet.from_file("rules.csv", LABELS), on_failure="abstain").wrap(model.fit(table, [0, 0, 1] * 200))
+    served.to_onnx("lender.onnx", table)
+    years, months, days = (1900, 2000, 2023, 2024, 2100), range(14), (0, 1, 28, 29, 30, 31, 32)
+    texts = pd.Series([f"{year}-{month:02}-{day:02}" for year in years for month in months for day in days])
+    dates = pd.to_datetime(texts, format="%Y-%m-%d", errors="coerce")
+    found = answers("lender.onnx", pd.DataFrame({"age": 30, "due": texts}))[1]
+    assert found.tolist() == np.where(dates.isna(), -1, dates > "2024-02-29").tolist()

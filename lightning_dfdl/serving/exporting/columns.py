@@ -17,8 +17,10 @@ from lightning_dfdl.tables.cells import NO_NUMBER
 GAP, UNLISTED = -2, -1  # beside the codes of categories
 _PRINTED_GAPS = ("", "nan", "None", "<NA>", "NaT")  # ONNX Runtime makes these of the gaps in an array of objects
 _SPACES = r"[\s\p{Z}\x0b\x1c-\x1f\x85]*"
-_DATE = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
-_CLOCK = r"[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?"
+_DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
+_FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
+_DATE = rf"(?:\d{{4}}-(?:{_DAY})|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_CLOCK = r"[T ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,9})?)?"
 
 
 def pattern_of(texts: Iterable[str], use: Use, *, prefixes: bool = False) -> str:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from lightning_dfdl.errors import DFDLError, SetupError, require
 from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.frames.cells import is_null
-from lightning_dfdl.predicting.predictors import as_fitted, by_classes, is_estimator
+from lightning_dfdl.predicting.fitted import as_fitted, library_of
+from lightning_dfdl.predicting.predictors import by_classes, is_estimator
 from lightning_dfdl.serving.ending import scores_of
 from lightning_dfdl.serving.exporting.builder import OPSETS, Proto, traced
 from lightning_dfdl.serving.exporting.columns import Inputs
@@ -27,7 +28,7 @@ _BOOSTED = {"xgboost": ("XGBoost", "convert_xgboost"), "lightgbm": ("LightGbm", 
 
 def _register_boosted(fitted: Any) -> None:
     """Tell skl2onnx of onnxmltools' converter for an estimator of XGBoost or LightGBM."""
-    if (library := type(fitted).__module__.partition(".")[0]) in _BOOSTED:
+    if (library := library_of(fitted)) in _BOOSTED:
         module, name = _BOOSTED[library]
         converter = getattr(require(f"onnxmltools.convert.{library}.operator_converters.{module}", "onnx"), name)
         shapes = require("skl2onnx.common.shape_calculator", "onnx")
@@ -139,7 +140,7 @@ def _of_estimator(served: "GuardedModel", model: Any, frame: Frame, inputs: Inpu
     transformer = steps[0] if len(steps) == 1 else make_pipeline(*steps) if steps else None
     first = _prepared(transformer, frame, inputs) if steps else _side_by_side(_names(last, frame))
     example = transformer.transform(as_fitted(transformer, frame)) if transformer else as_fitted(last, frame)
-    drops_zeros = sparse.issparse(example) and type(last).__module__.startswith("xgboost")  # it takes them for gaps
+    drops_zeros = sparse.issparse(example) and library_of(last) == "xgboost"  # it takes them for gaps
     graph, space = _converted(last, [("inputs", "Float", example.shape[1])]), served.guard.space
 
     def part(own: Inputs) -> str:
