@@ -32,8 +32,8 @@ from lightning_dfdl.data.sources import Source
 from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.frames import Frame, frame_of
-from lightning_dfdl.frames.frame import is_table, split_off
-from lightning_dfdl.predicting.predictors import evaluating, guaranteed_by, predictor_of
+from lightning_dfdl.frames.frame import as_rows, is_table, split_off
+from lightning_dfdl.predicting.predictors import evaluating, guaranteed_by, is_estimator, predictor_of
 from lightning_dfdl.rules.data_files import DataFile
 from lightning_dfdl.rules.positions import check_whole_rows
 from lightning_dfdl.rules.rule import swept
@@ -76,15 +76,17 @@ def audit(
         model: An ``nn.Module``, which runs on its own device, or a function. From a batch's inputs it returns
             (rows, labels) scores, one column for two labels or a regression, or (rows,) labels. A tagger or a
             segmenter returns them for each position, and a row then counts by the share of its positions that obey.
-            With a table, also a fitted estimator or Pipeline, XGBoost, LightGBM, or the path of an ONNX file.
+            With a table, also a fitted estimator or Pipeline, XGBoost, LightGBM, or the path of an ONNX file. An
+            estimator also takes an array, or a list of texts.
         loader: A table (pandas, polars, Arrow, or the path of a file), a DataLoader, or a LightningDataModule that is
             set up, whose validation loader and hooks are used. A ``RuleAugmentDataModule`` also supplies its
             ``inputs``, ``target``, ``records`` and encoder.
         rules: The rules.
         forward: ``fn(model, batch)`` that returns the outputs. By default the model is called on the inputs.
         inputs: As for ``RuleAugmentDataModule``.
-        target: A table's column of true labels, or one for each output, which the model does not get. For a loader,
-            as for ``RuleAugmentDataModule``. A target may be -1 where there is no label.
+        target: A table's column of true labels, or one for each output, which the model does not get. Or an
+            array or a series of them. For a loader, as for ``RuleAugmentDataModule``. A target may be -1 where
+            there is no label.
         records: The raw rows that rules read, in the data set's order: a list, a DataFrame or a Hugging Face data
             set. For a data module, also ``{"val": rows}``.
         encode: Turns a new record into a sample's inputs.
@@ -113,7 +115,8 @@ def audit(
     check_rules(rules)
     check_pooling(rules, pooling)
     options = Options(confidence, examples, guard, counterfactuals, check_count("hardest", hardest, 1), seed)
-    if isinstance(loader, str | PathLike) or is_table(loader):
+    loads = isinstance(loader, (torch_data.DataLoader, *DATA_MODULES))
+    if isinstance(loader, str | PathLike) or is_table(loader) or (is_estimator(model) and not loads):
         unused = {
             "forward": forward,
             "inputs": inputs,
@@ -172,6 +175,8 @@ def _one_by_one(encode: Callable[[Any], Any], table: Any) -> list[Any]:
 def _of_table(model: Any, table: Any, rules: RuleSet, target: Any, encoder: Any, by: Any, options: Options) -> Audit:
     check_whole_rows(rules, "an audit of a table", "Pass a DataLoader.")
     data, numbers, labels = {"data": type(table).__name__}, None, None
+    if getattr(target, "shape", ()):  # the labels themselves
+        labels, target = as_rows(target), None
     targets = target if isinstance(target, list) else [] if target is None else [target]
     if isinstance(table, str | PathLike):
         data, file = named_with_digest("data", table), DataFile(table, rules, targets)
@@ -181,9 +186,9 @@ def _of_table(model: Any, table: Any, rules: RuleSet, target: Any, encoder: Any,
         raise SetupError(f"by= names the target, {target!r}, which is taken off the table. Pass its values instead.")
     if target is not None:
         table, labels = split_off(table, target)
-    return audit_table(
-        model, rules.compiled.conditions.frame(table), rules, labels, numbers, encoder, by, options, data
-    )
+    frame = rules.compiled.conditions.frame(table)
+    labels = None if labels is None else aligned("labels", labels, len(frame))
+    return audit_table(model, frame, rules, labels, numbers, encoder, by, options, data)
 
 
 def audit_table(

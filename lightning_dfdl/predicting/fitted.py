@@ -6,7 +6,8 @@ from typing import Any
 import narwhals as nw
 
 from lightning_dfdl.errors import DataError, suggest
-from lightning_dfdl.frames import Frame
+from lightning_dfdl.frames import Field, Frame
+from lightning_dfdl.frames.records import TEXT
 
 _GIVE_PROBABILITIES = ("binary:logistic", "reg:logistic", "multi:softprob", "binary", "multiclass", "cross_entropy")
 
@@ -30,14 +31,28 @@ def _reads_categories_by_name(fitted: Any) -> bool:
     return library_of(fitted) == "lightgbm" or hasattr(booster, "get_categories")
 
 
+def _first_step(fitted: Any) -> Any:
+    fitted = getattr(fitted, "best_estimator_", fitted)
+    return _first_step(fitted.steps[0][1]) if hasattr(fitted, "steps") else fitted
+
+
+def _text_column(frame: Frame) -> Field:
+    texts = [TEXT] if TEXT in frame.names else [name for name in frame.names if frame.type_of(name).text]
+    if len(texts) != 1:
+        raise DataError(f"The model reads one text a row, and the table has {texts or 'none'}. Name its column 'text'.")
+    return texts[0]
+
+
 def as_fitted(fitted: Any, frame: Frame) -> Any:
     """Return rows as it takes them: in pandas, with the columns that it was fitted on."""
     table = frame.native()
     if hasattr(table, "columns") and not hasattr(table, "iloc"):
         table = nw.from_native(table, eager_only=True).to_pandas()
+    first = _first_step(fitted)
+    if hasattr(table, "columns") and hasattr(first, "build_analyzer"):  # it would take the columns' names for the texts
+        return table[_text_column(frame)]
     if not (hasattr(table, "iloc") and (names := column_names(fitted))):
         return table
-    first = fitted.steps[0][1] if hasattr(fitted, "steps") else fitted
     columns = {str(own).replace(" ", "_"): own for own in table.columns if library_of(first) == "lightgbm"}
     columns |= {str(own): own for own in table.columns}
     if absent := [name for name in names if name not in columns]:

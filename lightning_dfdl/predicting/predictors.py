@@ -259,7 +259,7 @@ class Estimator(Predictor):
         if isinstance(values, list):  # one for each label, with a single column where training showed only one class
             last = [bool(own[-1]) for own in classes] if classes is not None else True
             values = np.column_stack([own[:, -1] for own in values]) * last
-        values = by_classes(np.asarray(values), classes, self.space)
+        self.space.check_shape((values := by_classes(np.asarray(values), classes, self.space)).shape, len(frame))
         if hasattr(self.model, "predict") and not predicts_the_likeliest(self.model):
             check_decisions(self.model.predict(inputs), values, self.space)
         return Outputs(values, "probabilities")
@@ -268,7 +268,6 @@ class Estimator(Predictor):
 def by_classes(values: Floats, classes: Sequence[object] | None, space: OutputSpace) -> Floats:
     """Return the probabilities of some classes as those of the labels. A label that is no class has none."""
     if classes is None or not space.single:
-        space.check_shape(values.shape, len(values))
         return values
     ordered = np.zeros((len(values), len(space.atoms)), dtype=values.dtype)
     ordered[:, labels_of_classes(classes, space)] = values

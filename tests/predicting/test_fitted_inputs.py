@@ -8,12 +8,14 @@ import polars as pl
 import pytest
 import xgboost
 from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from lightning_dfdl import DFDLError, Guard, Never, Rule, RuleSet, audit
-from lightning_dfdl.rules import Between
+from lightning_dfdl.rules import Between, Contains, InsertWord
 
 RULES = RuleSet([Rule("young", Between(high=24, field="age"), Never("approve"), level="must")], ["approve", "decline"])
 rng = np.random.default_rng(0)
@@ -83,3 +85,34 @@ def test_an_array_has_the_columns_that_the_model_was_fitted_on():
         Guard(RULES).wrap(model, ["loan amount", "age"])
     with pytest.raises(DFDLError, match="categories="):
         Guard(RULES).wrap(model, categories={"housing": ["own", "rent"]})
+
+
+def test_a_text_pipeline_gets_the_texts_and_not_their_columns_name():
+    texts, labels = ["win a prize now", "hello friend", "see you soon", "cheap pills"], ["spam", "ham", "ham", "spam"]
+    model = make_pipeline(TfidfVectorizer(), LogisticRegression(C=100)).fit(texts, labels)
+    rules = RuleSet(
+        [Rule("now", Contains("now", field="text"), "spam", InsertWord("now", field="text"), level="must")],
+        ["ham", "spam"],
+    )
+    obeying = np.mean(model.predict([f"{text} now" for text in texts]) == "spam")
+    table = pd.DataFrame({"user": "someone", "text": texts})
+    for given in (table, pl.from_pandas(table), table["text"], texts):
+        found = audit(model, given, rules, target=pd.Series(labels, index=[3, 2, 1, 0]))
+        assert (found.metrics["accuracy"], found.counterfactual_adherence) == (1, obeying)
+        assert Guard(rules).wrap(model).predict(given[3:]).tolist() == ["spam"]
+    with pytest.raises(DFDLError, match="one text a row"):
+        audit(
+            model,
+            table.rename(columns={"text": "body"}),
+            RuleSet([Rule("any", Contains("a", field="body"), "ham")], ["ham", "spam"]),
+        )
+
+
+def test_an_estimator_is_audited_on_arrays():
+    rules, array = RuleSet([Rule("young", Between(high=24, field=0), "1")], ["0", "1"]), NUMBERS.to_numpy()
+    model = LogisticRegression().fit(array, DECLINED)
+    found = audit(model, array, rules, target=DECLINED.to_numpy())
+    assert found.metrics["accuracy"] == pytest.approx(model.score(array, DECLINED))
+    assert found.adherence == pytest.approx(model.predict(array[~OLDER]).mean())
+    with pytest.raises(DFDLError, match="799 labels for 800 rows"):
+        audit(model, array, rules, target=DECLINED[1:])
