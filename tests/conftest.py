@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -16,6 +17,10 @@ with suppress(ImportError):  # `make gpu-check` runs without the development too
 
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the imports made, which takes a second
 
 
 def pytest_runtest_setup(item):

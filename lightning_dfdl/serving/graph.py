@@ -16,7 +16,7 @@ from lightning_dfdl.rules.matchers import as_condition
 from lightning_dfdl.serving.arrays import Form, Ops
 from lightning_dfdl.serving.averaging import Averaging, mean_of
 from lightning_dfdl.serving.enforcer import Enforcer
-from lightning_dfdl.serving.tensors import TensorFrame
+from lightning_dfdl.serving.tensors import Constants, TensorFrame
 
 if TYPE_CHECKING:
     from lightning_dfdl.serving.guard import Guard
@@ -34,10 +34,10 @@ class TorchOps(Ops):
     xp = torch
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self._constants = Constants(device)
 
     def constant(self, values: Any) -> Tensor:
-        return torch.tensor(np.array(values, order="C"), device=self.device)
+        return self._constants(values)
 
     def floats(self, values: Tensor) -> Tensor:
         return values.double()
@@ -127,7 +127,10 @@ class InGraph(NamedTuple):
         failed = unknown | unlimited if failed is None else unknown | unlimited | failed
         matches = torch.stack(truths, dim=1) if truths else failed[:, None][:, :0]
         if averaging.choices and truths:  # every variant obeys the musts of all, so that they still agree afterwards
-            found = (torch.stack(guard.conditions.in_graph(self._read(own))[0], dim=1) for own in self.variants(inputs))
+            edited = list(map(self._read, self.variants(inputs)))
+            for other in edited:
+                other.tested = frame.tested
+            found = (torch.stack(guard.conditions.in_graph(other)[0], dim=1) for other in edited)
             own, matches = matches, reduce(operator.or_, found)
             failed = failed | (own & ~matches).any(dim=1)
         form = Form(kind == "logits", str(each[0].dtype).removeprefix("torch."), guard.precision)

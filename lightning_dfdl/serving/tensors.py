@@ -1,12 +1,13 @@
 """A frame of tensors. Conditions run on it as on any other, with no branch on a value, so a graph can hold them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_dfdl.errors import RuleError
@@ -34,10 +35,23 @@ def _refuse(why: str) -> NoReturn:
     raise RuleError(f"its condition {why}")
 
 
+class Constants:
+    """Makes each constant once, since an export takes as long for one as for three operations."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._made = device, dict[Hashable, Tensor]()
+
+    def __call__(self, values: ArrayLike) -> Tensor:
+        array = np.array(values, order="C")
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._made:
+            self._made[key] = torch.as_tensor(array, device=self._device)
+        return self._made[key]
+
+
 class _Numbers(Column):
-    def __init__(self, values: Tensor, kind: str, use: Use) -> None:
+    def __init__(self, values: Tensor, kind: str, use: Use, constants: Constants) -> None:
         self.values, self._kind, self.use, self.numeric = values, kind, use, True
-        self._indices = {}
+        self._indices, self._constants = {}, constants
 
     @property
     def type(self) -> ColumnType:
@@ -49,7 +63,7 @@ class _Numbers(Column):
         return _PRECISIONS.get(self.values.dtype, np.float64)
 
     def constant(self, values: Any) -> Array:
-        return torch.tensor(np.asarray(values, dtype=np.float64), device=self.values.device)
+        return self._constants(np.asarray(values, dtype=np.float64))
 
     def _equal(self, values: Tensor, numbers: Sequence[float]) -> Array:
         return (values[:, None] == self.constant([math.nan, *map(self.held, numbers)])).any(dim=1)
@@ -94,7 +108,12 @@ class TensorFrame(Frame):
         readings: What the numbers of some fields stand for.
         rows: Any (rows,) tensor.
         door: How rules read the fields.
+
+    Attributes:
+        tested: The outcome of each test on some tensors. Frames of one graph may share it.
     """
+
+    tested: dict[Hashable, tuple[Tensor, list[Tensor]]]
 
     def __init__(
         self,
@@ -106,6 +125,7 @@ class TensorFrame(Frame):
     ) -> None:
         super().__init__(Door(door.uses, door.otherwise))
         self._tensor_of, self._names, self._readings, self._rows = tensor_of, names, readings, rows
+        self._constants, self.tested = Constants(rows.device), {}
 
     @property
     def names(self) -> Sequence[Field]:
@@ -124,7 +144,7 @@ class TensorFrame(Frame):
             self._columns[field] = (
                 Column(objects([*categories, None]), use)
                 if listed
-                else _Numbers(self._tensor_of(self.name_of(field)), kind, use)
+                else _Numbers(self._tensor_of(self.name_of(field)), kind, use, self._constants)
             )
         return self._columns[field]
 
@@ -132,8 +152,14 @@ class TensorFrame(Frame):
         return torch.ones_like(self._rows, dtype=torch.bool)
 
     def by_item(self, fields: Sequence[Field], test: Callable[..., Array], asked: Array = None) -> Array:
-        """Categories are tested once for each combination, and each row then looks its own up."""
         columns = [self.column(field) for field in fields]
+        tensors = [self._tensor_of(self.name_of(field)) for field in fields]
+        if (key := (test, *map(id, tensors))) not in self.tested:
+            self.tested[key] = self._test(test, columns, tensors), tensors  # held, so that no other gets their ids
+        return self.tested[key][0]
+
+    def _test(self, test: Callable[..., Array], columns: Sequence[Column], tensors: Sequence[Tensor]) -> Array:
+        """Categories are tested once for each combination, and each row then looks its own up."""
         if all(isinstance(column, _Numbers) for column in columns):
             return test(*columns)
         if any(isinstance(column, _Numbers) for column in columns) or math.prod(map(len, columns)) > _MOST_COMBINATIONS:
@@ -141,11 +167,11 @@ class TensorFrame(Frame):
         grids = np.indices([len(column) for column in columns]).reshape(len(columns), -1)
         table = test(*(Column(column.cells[grid], column.use) for column, grid in zip(columns, grids, strict=True)))
         places: Any = 0
-        for field, column in zip(fields, columns, strict=True):
-            codes, last = self._tensor_of(self.name_of(field)).double(), len(column) - 1
+        for tensor, column in zip(tensors, columns, strict=True):
+            codes, last = tensor.double(), len(column) - 1
             known = (codes >= 0) & (codes < last) & (codes == codes.round())
             places = places * len(column) + torch.where(known, codes, last).long()
-        return torch.tensor(table, device=places.device).index_select(0, places)
+        return self._constants(table).index_select(0, places)
 
     def only(self, asked: Bools | None, test: Callable[[Frame], Bools]) -> Bools:
         return test(self)
