@@ -119,3 +119,11 @@ def test_an_ordered_column_keeps_its_own_order_in_every_library(kind):
 def test_a_number_that_cannot_be_computed_is_refused(when, words):
     with pytest.raises(DFDLError, match=words):
         matches(workbook([["when", "then"], [when, "decline"]]))
+
+
+@pytest.mark.parametrize("word", ["Any", "all", "N/A", "otherwise"])
+def test_a_word_for_any_value_is_not_taken_for_a_category(word):
+    with pytest.raises(DFDLError, match="Write - for any value"):
+        matches(workbook([HEADER, ["a", "< 18", word, "decline"]]))
+    rules = RuleSet.from_file(workbook([HEADER, ["a", "< 18", f'"{word}"', "decline"]]), LABELS)
+    assert [rules.match({"age": 17, "housing": own}) for own in (word, "own")] == [[True], [False]]

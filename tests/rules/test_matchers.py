@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_dfdl import DFDLError, Rule, RuleSet
+from lightning_dfdl import DFDLError, Guard, Rule, RuleSet
 from lightning_dfdl.rules import Always, Between, Compare, Contains, Equals, Missing, OneOf, Prefix, Regex
 
 
@@ -132,3 +132,12 @@ def test_the_index_finds_what_trying_every_rule_finds(whens, records):
 @given(words, texts)
 def test_contains_agrees_with_word_boundaries(word, text):
     assert Contains(word)(text) == bool(re.search(rf"\b{word}\b", text, re.IGNORECASE))
+
+
+@pytest.mark.parametrize(("value", "cells"), [("yes", "YN"), (False, "n"), ("Y", ["yes", "no"]), ("N", ["False"])])
+def test_a_flag_in_another_spelling_is_not_quietly_missed(value, cells):
+    rules = RuleSet([Rule("smokes", Equals(value, "smoker"), "b", level="must")], ["a", "b"])
+    with pytest.raises(DFDLError, match="column's own values"):
+        Guard(rules).apply([[2.0, 0.0]] * len(cells), {"smoker": list(cells)})
+    assert OneOf(["yes", "Y"], "smoker")({"smoker": "Y"})
+    assert not Equals("NO", "wind")({"wind": "S"})

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lightning_dfdl.errors import RuleError
 from lightning_dfdl.rules.files import words
 from lightning_dfdl.rules.files.when import NO_VALUE
 from lightning_dfdl.rules.files.when_text import field_text
@@ -11,6 +12,7 @@ from lightning_dfdl.tables.sheet import Sheet, key
 
 INPUT_HEADER = re.compile(r"(when|unless)[\s:_]+(?!\d+\Z)(\S.*)", re.IGNORECASE | re.DOTALL)
 _ANY = ("", "-", "\u2013", "\u2014", "*")
+_UNCLEAR = ("any", "any value", "all", "n/a", "else", "otherwise", "ditto", "same")
 _UNNAMED = re.compile(r"column [A-Z]+")
 _NAME = re.compile(r"[^\W\d][\w .]*")
 _SIGN = re.compile(r"[<>=!\u2260\u2264\u2265]")
@@ -29,6 +31,15 @@ class ConditionColumn(NamedTuple):
         if cell in _ANY:
             return ""
         return cell if self.field is None else _test(field_text(self.field), cell)
+
+    def checked(self, cell: str) -> str:
+        """As ``condition``, but refuse a word that could be a value, and more likely is none."""
+        if self.field is not None and cell.casefold() in _UNCLEAR:
+            raise RuleError(
+                f"{cell!r} could be a value of {self.field!r}. Write - for any value, or else the test itself. "
+                f'For that very word, write "{cell}" in quotes.'
+            )
+        return self.condition(cell)
 
 
 def _test(field: str, cell: str) -> str:

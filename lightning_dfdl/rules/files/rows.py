@@ -98,7 +98,7 @@ class _Reader:
     def _condition(self, row: int, *, exception: bool) -> Any:
         """Return what a row's cells say together: all those under ``when``, or any of those under ``unless``."""
         found = [
-            self._read(row, own.name, lambda cell: (text := own.condition(cell)) and self._when.read(text))  # noqa: B023
+            self._read(row, own.name, lambda cell: (text := own.checked(cell)) and self._when.read(text))  # noqa: B023
             for own in self._conditions
             if own.exception == exception
         ]

@@ -136,7 +136,20 @@ class OneOf(Condition):
         (column,) = columns
         if column.numeric:
             return column.among(self.numbers)
+        self._refuse_other_flags(column)
         return column.holding(column.places_of(Use.keys_of_cell, self.keys(column.use)))
+
+    def _refuse_other_flags(self, column: Column) -> None:
+        """Y and N may be categories, so they are no flags. But a rule on yes would quietly miss a column of them."""
+        use, keys = column.use, self.keys(column.use)
+        other = {"y", "n"} if keys <= {True, False, "true", "false"} else {"true", "false"}
+        if "y" in other or keys <= {"y", "n"}:
+            values = [value for value in column.categories[0] if value is not None]
+            if values and all(use.key(str(value)) in other - use.named for value in values):
+                raise RuleError(
+                    f"It looks for {self.values[0]!r} in {self.field!r}, which holds {values[0]!r}. "
+                    "Write the rule with the column's own values."
+                )
 
     def anchors(self, uses: Mapping[Field, Use]) -> list[Anchor]:
         return [Anchor(self.field, Use.keys_of_cell, key) for key in self.keys(uses[self.field])]
