@@ -96,6 +96,7 @@ def _opened(sheet: "Sheet", data: Path, target: str, drop: list[str]) -> "tuple[
     rules, opened = open_workspace(sheet, data, Columns(label=target, by=drop), bare=False)
     assert opened is not None
     table, frame, outcomes = opened
+    table.check_points(set(range(len(table.columns))) - set(outcomes.by))
     answers, target = objects(outcomes.read(rules.compiled.space)["targets"]), table.columns[table.place(target)]
     dropped = {table.columns[place] for place in outcomes.by}
     columns = {name: frame.cells(name) for name in frame.names if name not in dropped}

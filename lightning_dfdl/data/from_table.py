@@ -27,6 +27,7 @@ def split_table(table: Any, rules: RuleSet, target: str | Sequence[str], split: 
     names, space = [target] if isinstance(target, str) else list(target), rules.compiled.space
     if isinstance(table, str | PathLike):
         file = DataFile(table, rules, names)
+        file.table.check_points(range(len(file.table.columns)))
         table = file.frame(rules.missing, aside=[file.table.place(name) for name in names])
     elif not is_table(table):
         raise SetupError(f"The {split} table is a {type(table).__name__}. Give pandas, polars, Arrow, or a path.")

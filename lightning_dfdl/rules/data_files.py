@@ -174,6 +174,7 @@ class _FileColumn:
         if not self._holds_codes(numbers):
             if by_pandas != "O":
                 cells(str)
+                table.check_points([place])
                 return np.zeros(0), False
             if declared is None and self._counts(numeric=numbers is not None):
                 return cells_of(cells(self._number)), True

@@ -114,6 +114,13 @@ class Table:
             return None if not texts or any(map(is_padded, texts)) else {text: self.number(text) for text in texts}
         return None
 
+    def check_points(self, places: Iterable[int]) -> None:
+        """Mark as bad the cells that pandas reads as fractions, where each point of their column could group digits."""
+        for place in places if self.sheet.decimal_comma else ():
+            texts = {text for text in self.texts(place) if text.casefold() not in NO_NUMBER}
+            if all(re.fullmatch(r"[+-]?(0|[1-9]\d{0,2}(\.\d{3})?)", text) for text in texts):
+                self.cells(place, lambda text: "." in text and self.number(text))
+
     def values(self, place: int) -> list[Any]:
         """Return a column as numbers, truth values, lists or text, whichever it holds. An empty cell is ``None``."""
         if place in self.sheet.lists:
@@ -148,7 +155,13 @@ class Table:
             from lightning_dfdl.tables.workbook import write_data_workbook
 
             return write_data_workbook(path, [*self.columns, *added], [*map(self._as_it_was, places), *added.values()])
-        rows = [[*row, *map(as_text, more)] for row, *more in zip(self.sheet.rows, *added.values(), strict=True)]
+        cells = (cell for row in self.sheet.rows for cell in row if self.sheet.decimal_comma)
+        point = "," if any(with_point(cell, decimal_comma=True) != cell for cell in cells) else "."
+        texts = (
+            [as_text(own).replace(".", point if isinstance(own, float) else ".") for own in column]
+            for column in added.values()
+        )
+        rows = [[*row, *more] for row, *more in zip(self.sheet.rows, *texts, strict=True)]
         separator = "\t" if suffix == ".tsv" else ";" if self.sheet.decimal_comma else ","
         return write_delimited(path, [[*self.columns, *added], *rows], separator, data=True)
 

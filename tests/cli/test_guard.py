@@ -6,6 +6,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from lightning_dfdl import DFDLError, RuleAugmentDataModule, RuleSet
+
 RULES = """name,when,then,level,source
 minors,age < 18,never approve,must,Act 4.1
 tenants,housing != own,never approve,must,
@@ -67,3 +69,25 @@ def test_a_reason_that_looks_like_a_formula_stays_text(guarded):
     guarded(SCORES, *COLUMNS, rules=rules, out="out.xlsx")
     cell = openpyxl.load_workbook("out.xlsx").active["G2"]
     assert (cell.value, cell.data_type) == ("=1+1 (Act 4.1)", "s")
+
+
+def test_a_point_that_may_group_digits_is_refused_and_a_decimal_comma_is_kept(guarded):
+    rules, more = "when,then,level\namount > 1000,never approve,must\n", ("--labels", "approve,decline")
+    more += ("--prediction", "p_decline")
+    assert "could be 1200 or 1.200" in guarded("amount;p_decline\n1.200;0,1\n900;0,1\n", *more, rules=rules, status=2)
+    guarded("amount;p_decline;id\n1.200;0.25;1.001\n0.900;0.25;1.002\n", *more, rules=rules)
+    assert pd.read_csv("out.csv", sep=";")["guarded decline"].tolist() == [0.25, 0.25]
+    guarded("amount;p_decline\n1200;0,25\n900;0,25\n", *more, rules=rules)
+    assert pd.read_csv("out.csv", sep=";", decimal=",")["guarded decline"].tolist() == [1, 0.25]
+
+
+def test_nor_is_such_a_column_learned_from(dfdl):
+    Path("rules.csv").write_text("when,then,level\nage < 18,never approve,must\n")
+    Path("data.csv").write_text("age;amount;label\n" + "30;1.200;approve\n40;900;decline\n" * 20)
+    assert "could be 1200" in dfdl(
+        "fit", "rules.csv", "--data", "data.csv", "--target", "label", "--out", "o", status=2
+    )
+    with pytest.raises(DFDLError, match="could be 1200"):
+        RuleAugmentDataModule.from_table(
+            "data.csv", RuleSet.from_file("rules.csv", ["approve", "decline"]), target="label"
+        )
