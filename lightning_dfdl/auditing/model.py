@@ -33,6 +33,7 @@ from lightning_dfdl.data.supply import check_count
 from lightning_dfdl.errors import DataError, DFDLWarning, SetupError
 from lightning_dfdl.frames import Frame, frame_of
 from lightning_dfdl.frames.frame import as_rows, is_table, split_off
+from lightning_dfdl.predicting.names import in_order
 from lightning_dfdl.predicting.predictors import evaluating, guaranteed_by, is_estimator, predictor_of
 from lightning_dfdl.rules.data_files import DataFile
 from lightning_dfdl.rules.positions import check_whole_rows
@@ -176,7 +177,8 @@ def _of_table(model: Any, table: Any, rules: RuleSet, target: Any, encoder: Any,
     check_whole_rows(rules, "an audit of a table", "Pass a DataLoader.")
     data, numbers, labels = {"data": type(table).__name__}, None, None
     if getattr(target, "shape", ()):  # the labels themselves
-        labels, target = as_rows(target), None
+        names, space = getattr(target, "columns", None), rules.compiled.space
+        labels, target = as_rows(target) if names is None else split_off(target, in_order(names, space))[1], None
     targets = target if isinstance(target, list) else [] if target is None else [target]
     if isinstance(table, str | PathLike):
         data, file = named_with_digest("data", table), DataFile(table, rules, targets)
@@ -185,7 +187,7 @@ def _of_table(model: Any, table: Any, rules: RuleSet, target: Any, encoder: Any,
     if any(own in (by if isinstance(by, list | tuple) else [by] * isinstance(by, str)) for own in targets):
         raise SetupError(f"by= names the target, {target!r}, which is taken off the table. Pass its values instead.")
     if target is not None:
-        table, labels = split_off(table, target)
+        table, labels = split_off(table, in_order(target, rules.compiled.space) if isinstance(target, list) else target)
     frame = rules.compiled.conditions.frame(table)
     labels = None if labels is None else aligned("labels", labels, len(frame))
     return audit_table(model, frame, rules, labels, numbers, encoder, by, options, data)

@@ -14,7 +14,7 @@ from lightning_dfdl.errors import DataError, SetupError
 from lightning_dfdl.frames import Field, Frame
 from lightning_dfdl.frames.frame import frame_of, is_table, split_off
 from lightning_dfdl.frames.records import as_array
-from lightning_dfdl.predicting.names import labels_of_classes
+from lightning_dfdl.predicting.names import in_order, labels_of_classes
 from lightning_dfdl.predicting.predictors import encoded_rows
 from lightning_dfdl.rules.data_files import DataFile
 from lightning_dfdl.rules.predictions import Floats
@@ -35,7 +35,7 @@ def split_table(table: Any, rules: RuleSet, target: str | Sequence[str], split: 
         wanted = "the one column of labels" if space.single else f"a column for each of {list(space.labels[:12])}"
         raise SetupError(f"target is {target!r}. Name {wanted}.")
     columns = []
-    for name in space.labels if sorted(names) == sorted(space.labels) else names:
+    for name in in_order(names, space):
         table, values = split_off(table, name)
         if not values:
             raise DataError(f"The {split} table has no rows. Give it at least one.")
@@ -49,7 +49,7 @@ def split_table(table: Any, rules: RuleSet, target: str | Sequence[str], split: 
     return rules.compiled.conditions.frame(table), columns[0] if one_column else torch.stack(columns, dim=1)
 
 
-def _indices(values: list[Any], name: str, space: OutputSpace) -> Tensor:
+def _indices(values: list[Any], name: Field, space: OutputSpace) -> Tensor:
     classes = list(dict.fromkeys(values))
     try:
         index_of = dict(zip(classes, labels_of_classes(classes, space), strict=True))
@@ -61,7 +61,7 @@ def _indices(values: list[Any], name: str, space: OutputSpace) -> Tensor:
     return torch.tensor([index_of[value] for value in values])
 
 
-def _numbers(values: list[Any], name: str) -> Tensor:
+def _numbers(values: list[Any], name: Field) -> Tensor:
     if odd := [value for value in values if not isinstance(value, int | float)]:
         raise DataError(f"The column {name!r} holds {odd[0]!r}. Give a number in each of its cells.")
     return torch.tensor(values, dtype=torch.get_default_dtype())

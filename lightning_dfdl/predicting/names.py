@@ -1,12 +1,14 @@
 """Which label each column of scores speaks of."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lightning_dfdl.errors import DataError
+from lightning_dfdl.frames import Field
 from lightning_dfdl.frames.cells import FLAGS, plain
 from lightning_dfdl.rules.predictions import Floats, shows_logits
 from lightning_dfdl.rules.space import OutputSpace
@@ -69,6 +71,14 @@ def columns_of_labels(columns: Sequence[str], labels: Sequence[str]) -> list[int
         f"The columns {list(columns[:12])} cannot each be tied to one of the labels {list(labels[:12])}. Name each "
         f"after its label, as in p_{labels[0]}. On the command line, write --prediction {labels[0]}=COLUMN."
     )
+
+
+def in_order(columns: Iterable[Field], space: OutputSpace) -> list[Field]:
+    """Return the columns of a target in the labels' order if they are named after those, and otherwise as given."""
+    given = list(columns)
+    with suppress(DataError):
+        return [given[place] for place in columns_of_labels(list(map(str, given)), space.labels)]
+    return given
 
 
 def names_a_label(column: str, space: OutputSpace) -> bool:

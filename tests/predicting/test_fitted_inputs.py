@@ -116,3 +116,15 @@ def test_an_estimator_is_audited_on_arrays():
     assert found.adherence == pytest.approx(model.predict(array[~OLDER]).mean())
     with pytest.raises(DFDLError, match="799 labels for 800 rows"):
         audit(model, array, rules, target=DECLINED[1:])
+
+
+def test_columns_of_true_labels_are_matched_by_name():
+    truth = pd.DataFrame({"is young": ~OLDER, "is renting": TABLE["housing"] == "rent"}).astype(int)
+    rules = RuleSet([Rule("young", Between(high=24, field="age"), "young")], ["young", "renting"], multilabel=True)
+    table, turned = pd.concat([TABLE, truth], axis=1), truth[truth.columns[::-1]]
+
+    def perfect(rows):
+        return np.column_stack([rows["age"] <= 24, rows["housing"] == "rent"]) * 6.0 - 3
+
+    for rows, target in ((table, list(turned)), (TABLE, turned), (TABLE, pl.from_pandas(turned))):
+        assert list(audit(perfect, rows, rules, target=target).metrics.values()) == [1]
