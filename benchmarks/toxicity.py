@@ -35,7 +35,10 @@ PARTS = {  # the variants, tuning runs and seeds
 TABLES = (
     ["AUC", *LABELS, "adherence"],
     [*(f"{figure}: {kind}" for kind in KINDS[:2] for figure in ("flagged", "AUC"))],
-    [f"flagged: {kind}" for kind in ("clean", "clean, under no rule", KINDS[2], "harmless profanity")],
+    [
+        f"flagged: {kind}"
+        for kind in ("clean", "clean, under no rule", "clean, if guarded", KINDS[2], "harmless profanity")
+    ],
 )
 
 

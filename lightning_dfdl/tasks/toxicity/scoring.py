@@ -70,6 +70,7 @@ class Exam:
         figures = _areas(logits, self._labels) | {"adherence": float(RuleAdherence(rules)(logits, matches))}
         figures["flagged: clean"] = _flagged(logits[self._clean])
         figures["flagged: clean, under no rule"] = _flagged(logits[self._clean & ~matches.any(dim=1)])
+        figures["flagged: clean, if guarded"] = _flagged(logits.masked_fill(matches.any(1, True), 1)[self._clean])
         for name, texts in self._edited.items():
             edited = model.outputs(texts) if texts else logits[:0]
             is_edited = torch.arange(2 * len(texts)) < len(texts)
