@@ -283,7 +283,7 @@ def test_pooling_a_tagger_warns(wrap):
 
 
 @pytest.mark.parametrize("place", ["on_after_batch_transfer", "training_step"])
-def test_a_flip_after_the_loader_warns_and_other_colours_do_not(place):
+def test_a_flip_after_the_loader_is_refused_and_other_colours_are_not(place):
     def augmenting(change):
         class Augmenting(w.Segmenting):
             def on_after_batch_transfer(self, batch, number):
@@ -294,11 +294,23 @@ def test_a_flip_after_the_loader_warns_and_other_colours_do_not(place):
 
         return Augmenting()
 
-    with pytest.warns(DFDLWarning, match="wrong pixels"):
+    with pytest.raises(DFDLError, match="wrong pixels"):
         fit(augmenting(lambda x, y: (x.flip(2), y.flip(1))), w.images(size=(16, 16)), rules=w.HORIZON, max_steps=1)
     with warnings.catch_warnings():
         warnings.simplefilter("error", DFDLWarning)
         fit(augmenting(lambda x, y: (2 * x + torch.randn_like(x), y)), w.images(), rules=w.HORIZON, max_steps=1)
+
+
+def test_a_model_that_flips_and_flips_back_trains_with_forward():
+    class Mirrored(w.Segmenting):
+        def forward(self, images):
+            return super().forward(images.flip(2)).flip(2)
+
+    data, callback = w.images(size=(16, 16)), {"forward": lambda module, batch: module(batch[0])}
+    with pytest.raises(DFDLError, match="forward="):
+        fit(Mirrored(), data, rules=w.HORIZON, max_steps=1)
+    fit(model := Mirrored(), data, rules=w.HORIZON, max_steps=1, callback=callback)
+    assert model.trainer.callback_metrics["dfdl/output_loss"] > 0
 
 
 def one(then="place", generator=w.with_paris, **options):

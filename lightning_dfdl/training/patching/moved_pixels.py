@@ -1,6 +1,5 @@
 """Catching a step or a batch-transfer hook that flips or crops, after the positions that rules cover were marked."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_dfdl.core.containers import cloned, leaves
-from lightning_dfdl.errors import DFDLWarning
+from lightning_dfdl.errors import SetupError
 from lightning_dfdl.training.patching.probes import first_layers_input
 
 _LEAST_LIKENESS = 0.2  # other colours, noise and blur leave far more, and a flip or a shift about none
@@ -21,29 +20,21 @@ def _edges(images: Tensor) -> Tensor:
 
 
 def watching_pixels(scores_of: Callable[[Any], Tensor], model: nn.Module) -> Callable[[Any], Tensor]:
-    """Return ``scores_of``, which now warns once if the first layer sees the images' edges elsewhere."""
-    warned = False
+    """Return ``scores_of``, which now refuses a model whose first layer sees the images' edges elsewhere."""
 
     def watched(batch: Any) -> Tensor:
-        nonlocal warned
         given = [leaf for leaf in leaves(cloned(batch)) if isinstance(leaf, Tensor) and leaf.ndim > 3]
         with first_layers_input(model) as seen:
             scores = scores_of(batch)
         alike = [_edges(images) for images in given if seen and images.shape == seen[0].shape]
-        if (
-            alike
-            and not warned
-            and all(
-                ((F.cosine_similarity(edges, _edges(seen[0])).abs() < _LEAST_LIKENESS) & edges.any(dim=1)).any()
-                for edges in alike
-            )
+        if alike and all(
+            ((F.cosine_similarity(edges, _edges(seen[0])).abs() < _LEAST_LIKENESS) & edges.any(dim=1)).any()
+            for edges in alike
         ):
-            warned = True
-            warnings.warn(
-                "The step or a batch-transfer hook seems to flip, shift or crop the images, so rules and labels would "
-                "be applied to the wrong pixels. Move that augmentation into the data set.",
-                DFDLWarning,
-                stacklevel=2,
+            raise SetupError(
+                "The step or a batch-transfer hook flips, shifts or crops the images, so rules and labels would be "
+                "applied to the wrong pixels. Move that augmentation into the data set. If it is the model's own "
+                "forward that transforms them, and its outputs are in place, pass forward=."
             )
         return scores
 
