@@ -4,10 +4,18 @@ from collections.abc import Iterator
 
 from lightning_dfdl.frames import Frame
 from lightning_dfdl.rules.files import condition_in_words
-from lightning_dfdl.rules.matchers import And, Condition
+from lightning_dfdl.rules.matchers import And, Condition, Contains, Or, Prefix
 from lightning_dfdl.rules.predictions import Bools
 from lightning_dfdl.rules.regions import branches_of
 from lightning_dfdl.rules.ruleset import RuleSet
+
+
+def _one_by_one(leaf: Condition, positive: bool) -> Condition:
+    """Return a list of words or prefixes as an ``or``. Where nothing inserts them, the rows may lack some."""
+    if not (positive and isinstance(leaf, Contains | Prefix)):
+        return leaf
+    listed = leaf.words if isinstance(leaf, Contains) else leaf.prefixes
+    return Or(tuple(type(leaf)(text, leaf.field) for text in dict.fromkeys(listed)))
 
 
 class Branches:
@@ -23,7 +31,8 @@ class Branches:
         self.rules, self.words = list(range(len(rules))), [condition_in_words(rule.when) for rule in rules]
         self._entries: dict[int, dict[int, Condition]] = {}
         for rule_index, when in enumerate(self._conditions.binding(frame).whens):
-            if len(found := branches_of(when, frame)) > 1:
+            resampled = rules[rule_index].level == "must" and rules[rule_index].counterfactual is None
+            if len(found := branches_of(when.mapped(_one_by_one) if resampled else when, frame)) > 1:
                 self._entries[rule_index] = dict(enumerate(map(And, found), len(self.rules)))
                 self.rules += [rule_index] * len(found)
                 self.words += map(condition_in_words, self._entries[rule_index].values())

@@ -161,3 +161,13 @@ def test_an_audit_is_a_record():
     ]
     assert {name for name in record if record[name] != second.record[name]} - {"date"} == {"model digest"}
     assert all(value in page for value in record.values()) and "age &lt; 18" in page.replace("is under", "&lt;")
+
+
+@pytest.mark.parametrize("verb", ["contains", "starts with"])
+def test_a_listed_word_or_prefix_that_no_row_has_was_not_tried(verb):
+    table, model = loans(), declines(lambda x: x["housing"] != "boat")
+    (missed,) = (
+        audit(model, table, sheet(("m", f"housing {verb} own, boat", "decline", "must"))).falling_short(0.95).values()
+    )
+    assert "no data" in missed and "boat" in missed
+    assert not audit(model, table, sheet(("m", f"housing {verb} own, mortgage", "decline", "must"))).falling_short(0.95)
