@@ -135,7 +135,9 @@ class _Narwhals(Columnar):
         series, dtype = nw.new_series(name, values, backend=table.implementation), table.schema[name]
         with suppress(Exception):  # each library has errors of its own
             if dtype.is_float() or series.cast(dtype).to_list() == values:
-                return series.cast(dtype)
+                series = series.cast(dtype)
+                if table.implementation.is_pyarrow():  # it has more types than narwhals tells apart
+                    return nw.from_native(series.to_native().cast(self.table[name].type), series_only=True).alias(name)
         return series
 
     def of_records(self, records: Sequence[Mapping[Any, Any]]) -> Any:

@@ -23,8 +23,9 @@ def new_axes(xlabel: str, ylabel: str, *, height: float = 4.0, width: float = 7.
 
 
 def literal(text: object) -> str:
-    """Keep matplotlib from reading users' text as a formula."""
-    return printable(text).replace("$", r"\$")
+    """Keep matplotlib from reading users' text as a formula, or leaving one that starts with _ out of a legend."""
+    shown = printable(text).replace("$", r"\$")
+    return f" {shown}" if shown.startswith("_") else shown
 
 
 def curves(frame: pd.DataFrame, x: str, y: str, by: str) -> Figure:

@@ -85,7 +85,7 @@ def test_nor_is_such_a_column_learned_from(dfdl):
     Path("rules.csv").write_text("when,then,level\nage < 18,never approve,must\n")
     Path("data.csv").write_text("age;amount;label\n" + "30;1.200;approve\n40;900;decline\n" * 20)
     assert "could be 1200" in dfdl(
-        "fit", "rules.csv", "--data", "data.csv", "--target", "label", "--out", "o", status=2
+        "fit", "rules.csv", "--data", "data.csv", "--target", "label", "--out", "o", "--no-onnx", status=2
     )
     with pytest.raises(DFDLError, match="could be 1200"):
         RuleAugmentDataModule.from_table(

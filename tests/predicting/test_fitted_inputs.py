@@ -5,6 +5,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import xgboost
 from sklearn.compose import make_column_transformer
@@ -15,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from lightning_dfdl import DFDLError, Guard, Never, Rule, RuleSet, audit
-from lightning_dfdl.rules import Between, Contains, InsertWord
+from lightning_dfdl.rules import Between, Contains, Equals, InsertWord, Satisfy
 
 RULES = RuleSet([Rule("young", Between(high=24, field="age"), Never("approve"), level="must")], ["approve", "decline"])
 rng = np.random.default_rng(0)
@@ -128,3 +129,11 @@ def test_columns_of_true_labels_are_matched_by_name():
 
     for rows, target in ((table, list(turned)), (TABLE, turned), (TABLE, pl.from_pandas(turned))):
         assert list(audit(perfect, rows, rules, target=target).metrics.values()) == [1]
+
+
+def test_an_edited_arrow_column_keeps_its_type():
+    table, seen = pa.Table.from_pandas(TABLE.astype({"housing": "category"})), set()
+    rent = Equals("rent", "housing")
+    rules = RuleSet([Rule("rent", rent, "decline", Satisfy(rent))], ["approve", "decline"])
+    audit(lambda rows: seen.add(rows["housing"].type) or np.full(len(rows), 3.0), table, rules)
+    assert seen == {table["housing"].type}
