@@ -17,7 +17,7 @@ demo: .venv/.racing
 	$(BIN)/lightning run recipes/car_racing.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 check: .venv/.dev
 	$(BIN)/ruff check .
