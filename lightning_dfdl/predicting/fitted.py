@@ -17,10 +17,15 @@ def library_of(fitted: object) -> str:
     return type(fitted).__module__.partition(".")[0]
 
 
+def is_booster(fitted: object) -> bool:
+    """Return whether it is XGBoost's or LightGBM's own model, without their scikit-learn wrapper."""
+    return hasattr(fitted, "dump_model")
+
+
 def column_names(fitted: Any) -> list[str]:
     """Return the columns that it was fitted on, or none if that was an array."""
     names = getattr(fitted, "feature_names_in_", None)
-    if hasattr(fitted, "dump_model"):  # a booster
+    if is_booster(fitted):
         names = fitted.feature_name() if library_of(fitted) == "lightgbm" else fitted.feature_names
     return [] if names is None or names[0] == "Column_0" else list(map(str, names))  # LightGBM names an array's so
 

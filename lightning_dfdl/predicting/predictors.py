@@ -19,7 +19,7 @@ from lightning_dfdl.frames.frame import Table
 from lightning_dfdl.frames.records import as_array, copied
 from lightning_dfdl.predicting.columns import METADATA, as_input, as_model_cells, as_number_cells, fed_to
 from lightning_dfdl.predicting.encoding import as_rows_of, encoded, transformed_by
-from lightning_dfdl.predicting.fitted import as_fitted, gives_probabilities, predicts_the_likeliest
+from lightning_dfdl.predicting.fitted import as_fitted, gives_probabilities, is_booster, predicts_the_likeliest
 from lightning_dfdl.predicting.given import of_labels, unnamed
 from lightning_dfdl.predicting.names import ScoreColumns, check_decisions, labels_of_classes, names_a_label
 from lightning_dfdl.rules.predictions import Floats, Predictions, shows_logits
@@ -223,7 +223,7 @@ class Estimator(Predictor):
 
     def __init__(self, model: Any, space: OutputSpace, encoder: Any = None) -> None:
         super().__init__(model, space, encoder)
-        if hasattr(model, "dump_model") and not space.regression and gives_probabilities(model):
+        if is_booster(model) and not space.regression and gives_probabilities(model):
             self.reader.saw(probabilities=True)
 
     def inputs(self, frame: Frame) -> Any:
@@ -240,7 +240,7 @@ class Estimator(Predictor):
 
     def _call(self, inputs: Any) -> Any:
         model = self.model
-        if hasattr(model, "dump_model"):  # a booster
+        if is_booster(model):
             return np.asarray(getattr(model, "inplace_predict", model.predict)(inputs), dtype=np.float64)
         if self.space.regression:
             return np.asarray(model.predict(inputs), dtype=np.float64)
@@ -259,7 +259,8 @@ class Estimator(Predictor):
         if isinstance(values, list):  # one for each label, with a single column where training showed only one class
             last = [bool(own[-1]) for own in classes] if classes is not None else True
             values = np.column_stack([own[:, -1] for own in values]) * last
-        self.space.check_shape((values := by_classes(np.asarray(values), classes, self.space)).shape, len(frame))
+        values = by_classes(np.asarray(values), classes, self.space)
+        self.space.check_shape(values.shape, len(frame))
         if hasattr(self.model, "predict") and not predicts_the_likeliest(self.model):
             check_decisions(self.model.predict(inputs), values, self.space)
         return Outputs(values, "probabilities")

@@ -155,15 +155,18 @@ class Table:
             from lightning_dfdl.tables.workbook import write_data_workbook
 
             return write_data_workbook(path, [*self.columns, *added], [*map(self._as_it_was, places), *added.values()])
-        cells = (cell for row in self.sheet.rows for cell in row if self.sheet.decimal_comma)
-        point = "," if any(with_point(cell, decimal_comma=True) != cell for cell in cells) else "."
-        texts = (
-            [as_text(own).replace(".", point if isinstance(own, float) else ".") for own in column]
-            for column in added.values()
-        )
-        rows = [[*row, *more] for row, *more in zip(self.sheet.rows, *texts, strict=True)]
+        comma = self._shows_a_decimal_comma()
+
+        def written(value: Any) -> str:
+            return as_text(value).replace(".", ",") if comma and isinstance(value, float) else as_text(value)
+
+        rows = [[*row, *map(written, more)] for row, *more in zip(self.sheet.rows, *added.values(), strict=True)]
         separator = "\t" if suffix == ".tsv" else ";" if self.sheet.decimal_comma else ","
         return write_delimited(path, [[*self.columns, *added], *rows], separator, data=True)
+
+    def _shows_a_decimal_comma(self) -> bool:
+        cells = (cell for row in self.sheet.rows for cell in row)
+        return self.sheet.decimal_comma and any(with_point(cell, decimal_comma=True) != cell for cell in cells)
 
     def _workbook_kinds(self, place: int) -> set[str | None]:
         sheet = self.sheet

@@ -142,14 +142,18 @@ class OneOf(Condition):
     def _refuse_other_flags(self, column: Column) -> None:
         """Y and N may be categories, so they are no flags. But a rule on yes would quietly miss a column of them."""
         use, keys = column.use, self.keys(column.use)
-        other = {"y", "n"} if keys <= {True, False, "true", "false"} else {"true", "false"}
-        if "y" in other or keys <= {"y", "n"}:
-            values = [value for value in column.categories[0] if value is not None]
-            if values and all(use.key(str(value)) in other - use.named for value in values):
-                raise RuleError(
-                    f"It looks for {self.values[0]!r} in {self.field!r}, which holds {values[0]!r}. "
-                    "Write the rule with the column's own values."
-                )
+        if keys <= {True, False, "true", "false"}:
+            others = {"y", "n"} - use.named
+        elif keys <= {"y", "n"}:
+            others = {"true", "false"} - use.named
+        else:
+            return
+        values = [value for value in column.categories[0] if value is not None]
+        if values and all(use.key(str(value)) in others for value in values):
+            raise RuleError(
+                f"It looks for {self.values[0]!r} in {self.field!r}, which holds {values[0]!r}. "
+                "Write the rule with the column's own values."
+            )
 
     def anchors(self, uses: Mapping[Field, Use]) -> list[Anchor]:
         return [Anchor(self.field, Use.keys_of_cell, key) for key in self.keys(uses[self.field])]
